@@ -6,7 +6,8 @@ for case in cases(replicas):
     case.check(rank, result)
 """
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow as tf
@@ -101,10 +102,13 @@ class Case:
         assert_close(result, self.expected()[rank], self.dtype, f"{self.name}, replica {rank}:")
 
 
-def step(layer, x, dy, mask=None):
+def step(layer, x, dy, mask=None, through=lambda call, x: call(x)):
+    """Forward and backward. `through` may wrap the layer's call, in a `tf.cond` say."""
     with tf.GradientTape() as tape:
         tape.watch(x)
-        y = layer(x, training=True, **({} if mask is None else {"mask": mask}))
+        y = through(
+            lambda x: layer(x, training=True, **({} if mask is None else {"mask": mask})), x
+        )
     dx, (dgamma, dbeta) = tape.gradient(y, [x, layer.trainable_weights], dy)
     moving = {
         name: tf.identity(tf.convert_to_tensor(getattr(layer, name)))
@@ -134,6 +138,16 @@ def run_on_strategy(strategy, case, wrap=lambda function: function, step=step, *
 
     results = strategy.experimental_local_results(wrap(run)(values))
     return dict(zip(ranks, results, strict=True))
+
+
+def find(name, replicas=2):
+    """A copy of one case, which the caller may change."""
+    return replace(_by_name(replicas)[name])
+
+
+@functools.cache
+def _by_name(replicas):
+    return {case.name: case for case in cases(replicas)}
 
 
 def cases(replicas):

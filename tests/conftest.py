@@ -13,11 +13,10 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
+from tests.helpers import split_cpu
 from tf_syncnorm import islands
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
-)
+split_cpu(8)
 tf.get_logger().setLevel("ERROR")
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)

@@ -1,6 +1,7 @@
 """Small pieces that several test files share."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
@@ -12,10 +13,24 @@ KERAS_3 = hasattr(keras, "ops")
 R = [[[1.0], [3.0]], [[5.0], [7.0]]]
 
 
-def spread(strategy, shards):
-    return strategy.experimental_distribute_values_from_function(
-        lambda context: tf.constant(np.asarray(shards[context.replica_id_in_sync_group], "f4"))
+both_modes = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+
+
+def split_cpu(count):
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * count
     )
+
+
+def distribute(strategy, shards):
+    return strategy.experimental_distribute_values_from_function(
+        lambda context: tf.nest.map_structure(tf.constant, shards[context.replica_id_in_sync_group])
+    )
+
+
+def spread(strategy, shards):
+    return distribute(strategy, [np.asarray(shard, "f4") for shard in shards])
 
 
 def gathered(strategy, values):
@@ -29,10 +44,10 @@ def built(strategy, shape=(None, 1), **options):
     return layer
 
 
-def copies(strategy, weight):
-    """The value of `weight` on each replica."""
-    values = strategy.run(lambda: tf.identity(tf.convert_to_tensor(weight)))
-    return np.array(strategy.experimental_local_results(values))
+def copies(weight):
+    """The value of `weight` on each of this process's replicas."""
+    variable = weight.value if KERAS_3 else weight
+    return np.array([copy.numpy() for copy in getattr(variable, "values", [variable])])
 
 
 def stock_batch_norm(**options):

@@ -7,7 +7,7 @@ from tensorflow.lite.python import schema_py_generated as schema
 
 import tf_syncnorm as sn
 from examples import convert_model
-from tf_syncnorm._compat import tf_variable
+from tests.helpers import copies, spread
 
 keras, applications = tf.keras, tf.keras.applications
 Stock, Sync = keras.layers.BatchNormalization, sn.SyncBatchNormalization
@@ -36,10 +36,6 @@ def hub_backbone(**_):
     )
 
 
-def copies(weight):
-    return [copy.numpy() for copy in tf_variable(weight).values]
-
-
 @pytest.mark.filterwarnings("ignore:The code of ResNetBackbone")
 @pytest.mark.parametrize(
     "create",
@@ -61,9 +57,7 @@ def test_same_inference_and_shared_statistics(create, mirrored):
     assert {type(norm) for norm in norms} == {Sync}
     np.testing.assert_allclose(model(X), y, rtol=0, atol=2e-5 * np.abs(y).max())
 
-    halves = strategy.experimental_distribute_values_from_function(
-        lambda context: tf.constant(np.split(X, 2)[context.replica_id_in_sync_group])
-    )
+    halves = spread(strategy, np.split(X, 2))
     strategy.run(lambda x: model(x, training=True), (halves,))
     for norm in norms:
         first, second = copies(norm.moving_variance)

@@ -5,10 +5,8 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.cases import Case, assert_close, cases, run_on_strategy, step
-from tests.helpers import KERAS_3, Counting, R, built, copies, gathered, keras, spread
-
-both_modes = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
+from tests.helpers import KERAS_3, Counting, R, both_modes, built, copies, gathered, keras, spread
 
 
 @pytest.mark.parametrize(
@@ -67,14 +65,14 @@ def test_groups_average_their_statistics(mirrored):
     layer = built(strategy, momentum=0.0, replicas_per_group=2)
     y = strategy.run(layer, (spread(strategy, [[[1]], [[3]], [[5]], [[7]]]),), {"training": True})
     np.testing.assert_allclose(gathered(strategy, y).ravel(), [-1, 1, -1, 1], atol=1e-3)
-    assert copies(strategy, layer.moving_mean).tolist() == [[4]] * 4
-    assert copies(strategy, layer.moving_variance).tolist() == [[1]] * 4
+    assert copies(layer.moving_mean).tolist() == [[4]] * 4
+    assert copies(layer.moving_variance).tolist() == [[1]] * 4
 
 
 @pytest.mark.parametrize("name", ["even", "mask", "float16", "float64"])
 def test_a_step_makes_one_collective_each_way(name):
     world = Counting()
-    case = next(case for case in cases(1) if case.name == name)
+    case = find(name, 1)
     layer = case.layer(backend="counting")
     case.check(0, tf.function(lambda: step(layer, *case.inputs(0)))())
     assert len(world.messages) == 2
@@ -131,15 +129,12 @@ def test_recomputation_updates_the_statistics_once(mirrored, wrap):
     with strategy.scope():
         layer = case.layer()
 
-    class Recomputed:
-        def __call__(self, x, **options):
-            return tf.recompute_grad(lambda x: layer(x, **options))(x)
-
-        def __getattr__(self, name):
-            return getattr(layer, name)
-
     inputs = spread(strategy, case.xs), spread(strategy, case.dys)
-    results = wrap(lambda: strategy.run(lambda *own: step(Recomputed(), *own), inputs))()
+
+    def replica(x, dy):
+        return step(layer, x, dy, through=lambda call, x: tf.recompute_grad(call)(x))
+
+    results = wrap(lambda: strategy.run(replica, inputs))()
     for rank, result in enumerate(strategy.experimental_local_results(results)):
         case.check(rank, result)
 
@@ -171,7 +166,7 @@ def test_renorm_matches_the_stock_layer_on_the_whole_batch(mirrored, clipping):
             total = strategy.reduce("sum", result[key], None)
             np.testing.assert_allclose(total, expected[key], atol=2e-5)
     for mine, theirs in zip(ours.weights, stock.weights, strict=True):
-        np.testing.assert_allclose(copies(strategy, mine), [theirs.numpy()] * 2, atol=1e-5)
+        np.testing.assert_allclose(copies(mine), [theirs.numpy()] * 2, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +223,7 @@ def test_one_layer_on_five_feature_maps_makes_five_reductions(mirrored, wrap):
     y = gathered(strategy, wrap(lambda: strategy.run(replica, (spread(strategy, R),)))())
     np.testing.assert_allclose(y.T, [[-1.342, -0.447, 0.447, 1.342]] * 5, atol=1e-3)
     expected = sum((4 + 10 * level) / 2 ** (5 - level) for level in range(5))
-    np.testing.assert_allclose(copies(strategy, layer.moving_mean), expected, rtol=1e-6)
+    np.testing.assert_allclose(copies(layer.moving_mean), expected, rtol=1e-6)
 
 
 @pytest.mark.once
@@ -264,7 +259,7 @@ def test_float64_keeps_its_variance_very_far_from_zero(mirrored):
     strategy.run(
         lambda x: layer(tf.cast(x, "float64") + 1e12, training=True), [spread(strategy, R)]
     )
-    assert copies(strategy, layer.moving_variance).tolist() == [[5], [5]]
+    assert copies(layer.moving_variance).tolist() == [[5], [5]]
 
 
 def test_a_layer_built_outside_the_scope_is_refused(mirrored):
@@ -278,13 +273,13 @@ def test_a_layer_builds_itself_inside_run(mirrored):
     with strategy.scope():
         layer = sn.SyncBatchNormalization(momentum=0.0)
     tf.function(lambda: strategy.run(layer, (spread(strategy, R),), {"training": True}))()
-    assert copies(strategy, layer.moving_variance).tolist() == [[5], [5]]
+    assert copies(layer.moving_variance).tolist() == [[5], [5]]
 
 
 def test_an_eager_call_outside_run_sees_the_whole_batch(mirrored):
     layer = built(mirrored(2), momentum=0.0)
     layer(tf.concat(R, 0), training=True)
-    assert copies(mirrored(2), layer.moving_variance).tolist() == [[5], [5]]
+    assert copies(layer.moving_variance).tolist() == [[5], [5]]
 
 
 def test_a_graph_that_run_could_reuse_unsynchronised_is_refused(mirrored):

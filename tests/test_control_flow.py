@@ -8,11 +8,13 @@ from tests.cases import cases, step
 from tests.helpers import R, built, copies, spread
 
 WRAPPERS = {
-    "cond": lambda f, x: tf.cond(tf.size(x) >= tf.random.uniform([], 0, 1, "int32"), f, lambda: x),
+    "cond": lambda f, x: tf.cond(
+        tf.size(x) >= tf.random.uniform([], 0, 1, "int32"), lambda: f(x), lambda: x
+    ),
     "while_loop": lambda f, x: tf.while_loop(
-        lambda i, _: i < 1, lambda i, _: (i + 1, f()), (tf.constant(0), x)
+        lambda i, _: i < 1, lambda i, _: (i + 1, f(x)), (tf.constant(0), x)
     )[1],
-    "function": lambda f, x: tf.function(f)(),
+    "function": lambda f, x: tf.function(lambda: f(x))(),
 }
 
 
@@ -22,7 +24,7 @@ def test_inner_graphs_under_a_strategy_name_the_cure(mirrored, wrapper):
     layer = built(strategy)
 
     def replica(x):
-        return WRAPPERS[wrapper](lambda: layer(x, training=True), x)
+        return WRAPPERS[wrapper](lambda x: layer(x, training=True), x)
 
     with pytest.raises(RuntimeError, match="Use Python control flow"):
         tf.function(lambda: strategy.run(replica, (spread(strategy, R),)))()
@@ -33,16 +35,8 @@ def test_inner_graphs_under_a_strategy_name_the_cure(mirrored, wrapper):
 def test_inner_graphs_work_on_one_device(wrapper, shape):
     case = cases(1)[0]
     layer = case.layer()
-
-    class Wrapped:
-        def __call__(self, x, **options):
-            return WRAPPERS[wrapper](lambda: layer(x, **options), x)
-
-        def __getattr__(self, name):
-            return getattr(layer, name)
-
     signature = [tf.TensorSpec(shape)] * 2
-    run = tf.function(lambda x, dy: step(Wrapped(), x, dy), signature)
+    run = tf.function(lambda x, dy: step(layer, x, dy, through=WRAPPERS[wrapper]), signature)
     case.check(0, run(*case.inputs(0)))
 
 
@@ -74,7 +68,7 @@ def test_a_graph_loop_around_run_works(mirrored):
             strategy.run(lambda x: step(layer, x, x), (x,))
 
     accumulate(tf.constant(3))
-    assert copies(strategy, layer.moving_mean).tolist() == [[3.5], [3.5]]
+    assert copies(layer.moving_mean).tolist() == [[3.5], [3.5]]
 
 
 def test_a_tensor_may_choose_the_mode():

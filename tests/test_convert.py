@@ -297,8 +297,7 @@ def test_a_model_in_training_syncs_from_its_next_step(mirrored, tmp_path):
 
     def variances():
         model.fit(X, X, batch_size=4, shuffle=False, verbose=0)
-        variable = norm.moving_variance.value if KERAS_3 else norm.moving_variance
-        return np.array(variable.values)
+        return copies(norm.moving_variance)
 
     local = X.reshape(2, -1, 4).var(1)
     np.testing.assert_allclose(variances(), local, rtol=2e-5)
@@ -352,6 +351,6 @@ def test_statistics_that_have_drifted_apart_are_levelled(mirrored):
         model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
     strategy.run(model, (spread(strategy, R),), {"training": True})
     saved = model.get_weights()[2]
-    assert len(np.unique(copies(strategy, model.layers[0].moving_mean))) == 2
+    assert len(np.unique(copies(model.layers[0].moving_mean))) == 2
     sn.convert(model, "sync")
-    np.testing.assert_array_equal(copies(strategy, model.layers[0].moving_mean), [saved] * 2)
+    np.testing.assert_array_equal(copies(model.layers[0].moving_mean), [saved] * 2)

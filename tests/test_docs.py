@@ -9,9 +9,9 @@ import traceback
 from pathlib import Path
 
 import pytest
-import tensorflow as tf
 
 from tests import launch
+from tests.helpers import split_cpu
 from tests.launch import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -59,8 +59,7 @@ def test_blocks_run(outcomes, page):
 def run_page(page, folder):
     folder.mkdir()
     os.chdir(folder)
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    split_cpu(2)
     try:
         # As a file, because AutoGraph reads the source.
         (folder / "page.py").write_text(code(page))

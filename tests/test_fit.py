@@ -85,7 +85,7 @@ def test_a_short_last_batch_leaves_a_replica_empty(mirrored):
     model.fit(tf.data.Dataset.from_tensor_slices((x, x)).batch(4), verbose=0)
     assert np.isfinite(model.get_weights()).all()
     expected = (0.5 + x[:4].var(0) / 2) / 2
-    np.testing.assert_allclose(copies(mirrored(2), model.weights[3]), [expected] * 2, rtol=1e-6)
+    np.testing.assert_allclose(copies(model.weights[3]), [expected] * 2, rtol=1e-6)
 
 
 def test_a_mask_that_keras_propagates_is_used_and_passed_on(mirrored):
@@ -131,4 +131,4 @@ def test_a_subclassed_model_builds_during_fit(mirrored):
         model = Block()
         model.compile("sgd", "mse")
     model.fit(x, x, batch_size=4, verbose=0)
-    assert copies(mirrored(2), model.norm.moving_variance).tolist() == [[5], [5]]
+    assert copies(model.norm.moving_variance).tolist() == [[5], [5]]

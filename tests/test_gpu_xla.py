@@ -9,8 +9,9 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from examples import digits
-from tests.cases import run_on_strategy
-from tests.test_tpu import all_reduces, assert_same_weights, distribute, named, stock_network
+from tests.cases import find, run_on_strategy
+from tests.helpers import distribute
+from tests.test_tpu import all_reduces, assert_every_replica_matches, stock_network
 
 pytestmark = pytest.mark.newest
 once = pytest.mark.once
@@ -43,19 +44,19 @@ def check(case, **options):
     ],
 )
 def test_the_compiled_step_holds_one_all_reduce_each_way(name):
-    assert check(named(name)) == [[[0, 1]]] * 2
+    assert check(find(name)) == [[[0, 1]]] * 2
 
 
 @once
 def test_replica_groups_cost_no_more():
-    case = replace(named("far_from_zero", 4), options={"replicas_per_group": 2})
+    case = replace(find("far_from_zero", 4), options={"replicas_per_group": 2})
     assert check(case) == [[[0, 1, 2, 3]]] * 2
 
 
 @once
 def test_the_check_fails_without_synchronisation():
     with pytest.raises(AssertionError, match="even, replica 0: y"):
-        check(named("even"), synchronized=False)
+        check(find("even"), synchronized=False)
     assert all_reduces(gpus(2).programs[-1]) == []
 
 
@@ -81,5 +82,5 @@ def test_training_matches_the_stock_layer_on_one_device():
         shards = [(images[own], labels[own]) for own in np.split(batch, 2)]
         strategy.run(compiled, distribute(strategy, shards))
         train(reference, images[batch], labels[batch])
-    assert_same_weights(strategy, model, reference)
+    assert_every_replica_matches(strategy, model, reference)
     assert len(all_reduces(strategy.programs[-1])) == 3 * 2 + len(model.trainable_weights)

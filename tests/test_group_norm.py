@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tf_syncnorm as sn
 from tests import oracle
 from tests.cases import assert_close, policy, rounded, step
-from tests.helpers import gathered, keras, spread
+from tests.helpers import both_modes, gathered, keras, spread
 
 MODES = {
     "eager": lambda run, shapes: run,
@@ -120,7 +120,7 @@ def test_a_sample_depends_on_neither_its_batch_nor_the_replicas(mirrored):
     np.testing.assert_allclose(gathered(strategy, y), together, atol=1e-6)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+@both_modes
 def test_second_derivatives_match_automatic_differentiation(wrap):
     x, dy = tf.unstack(tf.random.stateless_normal((2, 2, 3, 4), (0, 0), dtype=tf.float64))
     layer = sn.GroupNormalization(2, dtype="float64")

@@ -4,10 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.launch import ROOT
 from tf_syncnorm import _compat
@@ -55,6 +56,22 @@ def packages(tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="module")
+def tensorflow_alone(tmp_path_factory):
+    """What `pip install tensorflow` would put in place, as links: that takes a minute."""
+    folder, waiting = tmp_path_factory.mktemp("tensorflow"), ["tensorflow"]
+    while waiting:
+        package = metadata.distribution(waiting.pop())
+        tops = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
+        if fresh := [top for top in tops if not (folder / top).exists()]:
+            for top in fresh:
+                (folder / top).symlink_to(package.locate_file(top))
+            needs = map(Requirement, package.requires or ())
+            waiting += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
+    assert not (folder / "pytest").exists()
+    return folder
+
+
 def test_the_wheel_is_pure_typed_and_leaves_tensorflow_alone(packages):
     assert packages["wheel"].name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(packages["wheel"]) as wheel:
@@ -69,7 +86,9 @@ def test_the_wheel_is_pure_typed_and_leaves_tensorflow_alone(packages):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "source", "git"])
-def test_it_installs_and_trains_on_two_replicas(packages, tmp_path, monkeypatch, kind):
+def test_it_installs_and_trains_on_two_replicas(
+    packages, tensorflow_alone, tmp_path, monkeypatch, kind
+):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     python = tmp_path / "env/bin/python"
@@ -80,9 +99,8 @@ def test_it_installs_and_trains_on_two_replicas(packages, tmp_path, monkeypatch,
     error = call(python, "-c", "import tf_syncnorm", cwd=tmp_path, check=False)
     assert "run `pip install tensorflow`" in error
 
-    # Lend it this environment's TensorFlow, which takes minutes to install.
     site = next(tmp_path.glob("env/lib/*/site-packages"))
-    (site / "tensorflow.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "tensorflow.pth").write_text(str(tensorflow_alone))
     assert call(python, "-c", TRAIN, cwd=tmp_path).splitlines()[-1] == "[4.0, 5.0]"
 
 

@@ -4,19 +4,15 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import oracle
-from tests.cases import assert_close, cases
-from tests.helpers import gathered, spread
+from tests.cases import assert_close, find
+from tests.helpers import both_modes, gathered, spread
 
 pytestmark = pytest.mark.once
 
 
-def named(name):
-    return next(case for case in cases(2) if case.name == name)
-
-
 @pytest.mark.parametrize("name", ["uneven_batches", "mask_far_from_zero", "channels_first"])
 def test_batch_norm_matches_the_oracle(mirrored, name):
-    strategy, case = mirrored(2), named(name)
+    strategy, case = mirrored(2), find(name)
     weights = [tf.constant(w) for w in case.weights[:2]]
 
     def replica(x, dy, mask=None):
@@ -37,12 +33,12 @@ def test_batch_norm_matches_the_oracle(mirrored, name):
         assert_close(result, expected | {"mean": mean, "variance": variance})
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+@both_modes
 @pytest.mark.parametrize(
     "moments", [sn.ops.moments, lambda x: sn.ops.batch_norm(x)[1:]], ids=["moments", "batch_norm"]
 )
 def test_moments_have_first_and_second_derivatives(mirrored, wrap, moments):
-    strategy, case = mirrored(2), named("uneven_batches")
+    strategy, case = mirrored(2), find("uneven_batches")
 
     def derivatives(moments, x, share):
         with tf.GradientTape() as outer:
@@ -67,7 +63,7 @@ def test_moments_have_first_and_second_derivatives(mirrored, wrap, moments):
         np.testing.assert_allclose(gathered(strategy, mine), theirs, atol=1e-5)
 
 
-def test_bad_input_is_named():
+def test_bad_input_is_find():
     with pytest.raises(ValueError, match="`x` must be floating point"):
         sn.ops.moments([[1, 2]])
     with pytest.raises(ValueError, match="`gamma` needs one value for each of the 2 channels"):

@@ -6,7 +6,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cases import Case, assert_close, cases, run_on_strategy, step
+from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
+from tests.helpers import stock_batch_norm
 
 
 def each_case(*counts):
@@ -37,7 +38,7 @@ def test_islands_match_the_oracle(mirrored, case):
 
 @pytest.mark.parametrize("name", ["even", "far_from_zero", "groups_of_2_nan"])
 def test_islands_match_the_oracle_on_four_replicas(mirrored, name):
-    check(mirrored, next(case for case in cases(4) if case.name == name), tf.function)
+    check(mirrored, find(name, 4), tf.function)
 
 
 @pytest.mark.once
@@ -55,9 +56,8 @@ def test_the_check_fails_without_synchronisation(mirrored):
 @pytest.mark.parametrize("name", ["even", "uneven_batches", "mask", "rank_2", "channels_first"])
 @pytest.mark.parametrize("replicas", [1, 2, 3, 4])
 def test_replicas_match_the_stock_layer_on_one_device(mirrored, name, replicas):
-    case = next(case for case in cases(replicas) if case.name == name)
-    unfused = {} if hasattr(tf.keras, "ops") else {"fused": False}
-    stock = case.layer(tf.keras.layers.BatchNormalization, **unfused)
+    case = find(name, replicas)
+    stock = case.layer(stock_batch_norm)
     joined = (tf.concat(parts, 0) for parts in zip(*map(case.inputs, range(replicas)), strict=True))
     expected = {key: value.numpy() for key, value in step(stock, *joined).items()}
 

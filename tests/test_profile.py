@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tf_syncnorm._compat import KERAS_3
+from tests.helpers import KERAS_3
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, Counting
+from tests.helpers import Counting, copies
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization
@@ -39,9 +39,8 @@ def hidden(batches):
 def assert_holds(layer, seen):
     seen = np.asarray(seen, "f8").reshape(-1, seen.shape[-1])
     for weight, wanted in (layer.moving_mean, seen.mean(0)), (layer.moving_variance, seen.var(0)):
-        variable = weight.value if KERAS_3 else weight
-        for copy in getattr(variable, "values", [variable]):
-            np.testing.assert_allclose(copy.numpy(), wanted, rtol=2e-5)
+        for copy in copies(weight):
+            np.testing.assert_allclose(copy, wanted, rtol=2e-5)
 
 
 def state(model):

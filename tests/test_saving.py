@@ -45,7 +45,7 @@ def test_weights_go_both_ways(mirrored, tmp_path, pair, direction, move):
     source.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in source.weights])
     move(source, target, tmp_path)
     for mine, theirs in zip(target.weights, source.get_weights(), strict=True):
-        np.testing.assert_array_equal(copies(mirrored(2), mine), [theirs] * 2)
+        np.testing.assert_array_equal(copies(mine), [theirs] * 2)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from examples import digits
 from tests import oracle
-from tests.cases import Case, assert_close, cases, run_on_strategy, step
+from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
+from tests.helpers import copies, distribute, stock_batch_norm
 
 pytestmark = pytest.mark.newest
 once = pytest.mark.once
@@ -26,10 +27,6 @@ def tpu(replicas):
     from tools.tpu_simulator import SimulatedTPU
 
     return SimulatedTPU(replicas)
-
-
-def named(name, replicas=2):
-    return next(case for case in cases(replicas) if case.name == name)
 
 
 def all_reduces(program):
@@ -43,12 +40,6 @@ def all_reduces(program):
 
 def is_padded(program):
     return "#stablehlo.bounds" in program
-
-
-def distribute(strategy, shards):
-    return strategy.experimental_distribute_values_from_function(
-        lambda context: tf.nest.map_structure(tf.constant, shards[context.replica_id_in_sync_group])
-    )
 
 
 def run(strategy, function, shards, padded=False):
@@ -97,19 +88,19 @@ def test_matches_the_oracle_with_the_fewest_all_reduces(case):
 @once
 def test_the_check_fails_without_synchronisation():
     with pytest.raises(AssertionError, match="even, replica 0: y"):
-        check(named("even"), synchronized=False)
+        check(find("even"), synchronized=False)
     assert all_reduces(tpu(2).programs[-1]) == []
 
 
 @once
 def test_one_group_of_all_replicas_costs_no_extra_all_reduce():
-    assert all_reduces(check(named("even"), replicas_per_group=2)) == [[[0, 1]]] * 3
+    assert all_reduces(check(find("even"), replicas_per_group=2)) == [[[0, 1]]] * 3
 
 
 @once
 def test_a_group_size_that_does_not_divide_the_replicas_is_refused():
     with pytest.raises(ValueError, match="replicas_per_group=3"):
-        check(named("even", 8), replicas_per_group=3)
+        check(find("even", 8), replicas_per_group=3)
 
 
 @once
@@ -118,7 +109,7 @@ def test_a_group_size_that_does_not_divide_the_replicas_is_refused():
     ["far_from_zero", "mask", "mask_broadcast", "nan_under_mask_bfloat16", "channels_first"],
 )
 def test_padding_counts_for_nothing(name):
-    case, sizes = named(name, 4), (2, 2, 1, 0)
+    case, sizes = find(name, 4), (2, 2, 1, 0)
 
     def short(arrays):
         return [a[:n] if np.ndim(a) > 1 else a for a, n in zip(arrays, sizes, strict=True)]
@@ -128,7 +119,7 @@ def test_padding_counts_for_nothing(name):
 
 @once
 def test_a_batch_of_padding_alone_leaves_the_statistics_unchanged():
-    case = named("all_empty")
+    case = find("all_empty")
     with tpu(2).scope():
         layer = case.layer()
     results = run(tpu(2), lambda *own: step(layer, *own), [case.inputs(0)] * 2, padded=True)
@@ -156,7 +147,7 @@ def test_the_simulator_refuses_a_round_trip_to_the_host():
 
 @once
 def test_second_derivatives_match_one_device():
-    case = named("uneven_batches")
+    case = find("uneven_batches")
 
     def penalty_gradient(layer, x, dy):
         with tf.GradientTape() as tape:
@@ -192,7 +183,7 @@ def test_the_layer_synchronises_inside_control_flow():
 
 
 def test_inference_runs_no_collective():
-    case = named("even")
+    case = find("even")
     with tpu(2).scope():
         layer = case.layer()
     results = run(tpu(2), lambda x: layer(x, training=False), [(x,) for x in case.xs])
@@ -231,10 +222,10 @@ def test_group_norm_matches_the_oracle_with_no_collective(sizes, masked, dtype):
     assert "f64" not in strategy.programs[-1]
 
 
-def assert_same_weights(strategy, model, reference):
+def assert_every_replica_matches(strategy, model, reference):
     for layer, stock in zip(model.layers, reference.layers, strict=True):
         for weight, expected in zip(layer.weights, stock.get_weights(), strict=True):
-            first, *others = (copy.numpy() for copy in sn._compat.tf_variable(weight).values)
+            first, *others = copies(weight)
             assert len(others) == strategy.num_replicas_in_sync - 1
             assert_close({weight.name: first}, {weight.name: expected}, label=layer.name)
             for other in others:
@@ -242,8 +233,7 @@ def assert_same_weights(strategy, model, reference):
 
 
 def stock_network():
-    unfused = {} if hasattr(tf.keras, "ops") else {"fused": False}
-    return digits.network(lambda: tf.keras.layers.BatchNormalization(momentum=0.9, **unfused))
+    return digits.network(lambda: stock_batch_norm(momentum=0.9))
 
 
 def test_fit_matches_the_stock_layer_on_one_device():
@@ -268,7 +258,7 @@ def test_fit_matches_the_stock_layer_on_one_device():
         model = fit(digits.network(), shards)
     reference = fit(stock_network(), batches(np.ones_like(weights)).batch(32))
     assert int(model.optimizer.iterations.numpy()) == 4
-    assert_same_weights(strategy, model, reference)
+    assert_every_replica_matches(strategy, model, reference)
     program = strategy.programs[-1]
     assert is_padded(program)
     assert "f64" not in program

@@ -14,6 +14,10 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
 def check_count(name: str, value: Any) -> int | None:
     if value is None:
         return None
@@ -45,6 +49,11 @@ def check_axis(axis: Any, several: bool = True) -> list[int]:
             f"channels last, 1 for channels first. Received: axis={axis!r}"
         )
     return [int(a) for a in axes]
+
+
+def floating(x: tf.Tensor, dtype: Any) -> tf.Tensor:
+    """Keras casts floating-point inputs to a layer's `dtype`, and leaves the others alone."""
+    return x if x.dtype.is_floating else tf.cast(x, dtype)
 
 
 def channel_axes(axis: Axis, shape: Any) -> tuple[int, ...]:

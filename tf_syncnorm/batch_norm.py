@@ -123,9 +123,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return train() if known else infer()
 
     def _train(self, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        x = inputs if inputs.dtype.is_floating else tf.cast(inputs, self.compute_dtype)
+        x = arguments.floating(inputs, self.compute_dtype)
         channels = arguments.channel_axes(self.axis, x.shape)
-        axes = passes.other_axes(x, channels)
         mask = arguments.align_mask(mask, x, channels)
         repeated = _compat.recomputing()
         batch = passes.Batch()
@@ -136,7 +135,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
 
         if not getattr(self, "renorm", False):
             y, _, overall = passes.normalize(
-                x, self.gamma, self.beta, mask, axes, self.epsilon, batch, channels
+                x, self.gamma, self.beta, mask, channels, self.epsilon, batch
             )
         elif repeated:
             raise ValueError(
@@ -145,9 +144,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
             )
         else:
             x = tf.cast(x, kernels.statistics_dtype(x))
-            y, used, overall = passes.normalize(
-                x, None, None, mask, axes, self.epsilon, batch, channels
-            )
+            y, used, overall = passes.normalize(x, None, None, mask, channels, self.epsilon, batch)
             y = self._renormalize(y, used, channels)
         if not repeated:
             self._track(overall)

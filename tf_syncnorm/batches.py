@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm import _compat_models as compat
+from tf_syncnorm._compat import models as compat
 
 BATCH_SIZE = 32
 

@@ -2,21 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat_models as compat
 from tf_syncnorm import arguments, tree
-from tf_syncnorm._compat import keras, tf_variable
-from tf_syncnorm._compat_models import Layer
+from tf_syncnorm._compat import in_place, keras, tf_variable
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.backends import horovod
 from tf_syncnorm.batch_norm import BatchNormalization
-from tf_syncnorm.group_norm import GroupNormalization, divisors
+from tf_syncnorm.group_norm import GroupNormalization
+from tf_syncnorm.tree import Found
 
 Model = TypeVar("Model", bound=Layer)
 Patterns = str | Sequence[str] | None
-Found = dict[Layer, list[tree.Route]]
 
 OPTIONS = {
     "sync": ("backend", "replicas_per_group", "synchronized", "momentum", "epsilon"),
@@ -73,16 +73,16 @@ def convert(
     for doubt in _doubts(found, chosen, to):
         warnings.warn(doubt, stacklevel=2)
 
-    compat.forget_traces(list(chosen))
+    in_place.forget_traces(list(chosen))
     for layer in chosen:
         if to == "frozen":
             layer.trainable = False
         else:
-            compat.become(layer, *plans[layer])
-        compat.level_statistics(layer)
+            in_place.become(layer, *plans[layer])
+        in_place.level_statistics(layer)
         if to == "group" and not layer.built:
             _fit_groups_when_built(layer, options)
-    compat.refresh_compiled(list(chosen))
+    in_place.refresh_compiled(list(chosen))
     return model
 
 
@@ -93,43 +93,15 @@ def _choose(model: Layer, found: Found, include: Patterns, exclude: Patterns) ->
             f"'{model.name}' has no batch normalisation layer to convert. If it creates its "
             "layers when it is built, call it on a batch first."
         )
-    kept = set(norms) if include is None else _matching(norms, "include", include)
+    kept = set(norms) if include is None else tree.matching(norms, "include", include)
     if exclude is not None:
-        kept -= _matching(norms, "exclude", exclude)
+        kept -= tree.matching(norms, "exclude", exclude)
     if not kept:
         raise ValueError(
             "No batch normalisation layer is left to convert: widen `include` or narrow "
             f"`exclude`. Received: include={include!r}, exclude={exclude!r}"
         )
     return {layer: at for layer, at in norms.items() if layer in kept}
-
-
-def _matching(norms: Found, argument: str, given: Any) -> set[Layer]:
-    patterns = [given] if isinstance(given, str) else given
-    if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
-        raise ValueError(
-            f"`{argument}` must be a layer's name, a pattern such as 'conv5_*', or a list of "
-            f"them. Received: {argument}={given!r}"
-        )
-    names: dict[Layer, set[str]] = {layer: set() for layer in norms}
-    for layer, routes in norms.items():
-        for route in routes:
-            for end in range(min(2, len(route)), len(route) + 1):
-                names[layer] |= {route[end - 1].name, tree.path(route[:end])}
-    matched = set()
-    for pattern in patterns:
-        hits = {layer for layer in norms if any(fnmatchcase(n, pattern) for n in names[layer])}
-        if not hits:
-            raise ValueError(
-                f"{pattern!r} in `{argument}` matches no batch normalisation layer, and nothing "
-                f"that holds one. There are: {_listed(norms)}. Received: {argument}={given!r}"
-            )
-        matched |= hits
-    return matched
-
-
-def _listed(layers: Found) -> str:
-    return tree.some([tree.path(routes[0]) for routes in layers.values()])
 
 
 def _check_scope(chosen: Found) -> None:
@@ -143,7 +115,7 @@ def _check_scope(chosen: Found) -> None:
         }
     ):
         raise ValueError(
-            f"These layers were built outside the strategy's scope: {_listed(outside)}. Create "
+            f"These layers were built outside the strategy's scope: {tree.listed(outside)}. Create "
             "or load the model inside `with strategy.scope():`, then convert it."
         )
 
@@ -157,16 +129,16 @@ def _plan_all(chosen: Found, to: str, options: dict[str, Any]) -> dict[Layer, An
         except ValueError as error:
             refused.setdefault(str(error), {})[layer] = routes
     if refused:
-        reasons = (f"\n  {_listed(layers)}: {why}" for why, layers in refused.items())
+        reasons = (f"\n  {tree.listed(layers)}: {why}" for why, layers in refused.items())
         raise ValueError(f"Cannot convert to {to!r}, and nothing was changed.{''.join(reasons)}")
     for layer, (new, _) in plans.items():
-        compat.prepare(layer, new)
+        in_place.prepare(layer, new)
     return plans
 
 
 def _plan(layer: Layer, to: str, options: dict[str, Any]) -> tuple[Layer, list[str]]:
     """A layer of the new kind, which has checked its settings, and the names of those."""
-    if type(layer) not in (*compat.STOCK_BATCH_NORMS, BatchNormalization):
+    if type(layer) not in (*compat.STOCK_BATCH_NORMS, BatchNormalization, horovod.own_layer()):
         raise ValueError(
             f"{type(layer).__name__} is a subclass of BatchNormalization, and would lose its own "
             "behaviour. Name the layer in `exclude`, and to synchronise it, derive its class "
@@ -208,7 +180,7 @@ def _fit_groups(layer: Layer, shape: tf.TensorShape, options: dict[str, Any]) ->
     channels = shape[axis]
     # One value on its own normalises to zero, whatever the input was.
     flat = all(size == 1 for a, size in enumerate(shape) if a not in (0, axis))
-    counts = [n for n in divisors(channels) if not (flat and n == channels)]
+    counts = [n for n in arguments.divisors(channels) if not (flat and n == channels)]
     if axis == 0 or not counts:
         raise ValueError(
             f"'{layer.name}' has no groups of channels to normalise. Name the layer in "
@@ -250,8 +222,8 @@ def _doubts(found: Found, chosen: Found, to: str) -> list[str]:
         and not compat.is_stock(type(layer).build)
     }:
         doubts.append(
-            f"Not built yet: {_listed(unbuilt)}. A batch norm that `build` creates later is not "
-            "converted: call the model on a batch, then convert it."
+            f"Not built yet: {tree.listed(unbuilt)}. A batch norm that `build` creates later "
+            "is not converted: call the model on a batch, then convert it."
         )
     makers = {
         type(holder).__name__

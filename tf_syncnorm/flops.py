@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat_models as compat
+from tf_syncnorm._compat import models as compat
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 

@@ -10,10 +10,6 @@ from tf_syncnorm.islands import island, portable
 from tf_syncnorm.kernels import Axes, Moments
 
 
-def divisors(channels: int) -> list[int]:
-    return [n for n in range(1, channels + 1) if channels % n == 0]
-
-
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
 class GroupNormalization(keras.layers.GroupNormalization):
     """Normalises each sample on its own, over groups of channels. It runs no collective.
@@ -68,7 +64,7 @@ class GroupNormalization(keras.layers.GroupNormalization):
         if channels % (value := getattr(self, name)):
             raise ValueError(
                 f"`{name}` must divide the {channels} channels: use one of "
-                f"{divisors(channels)}. Received: {name}={value}"
+                f"{arguments.divisors(channels)}. Received: {name}={value}"
             )
         if self.channels_per_group:
             self.groups = channels // self.channels_per_group
@@ -92,27 +88,28 @@ class GroupNormalization(keras.layers.GroupNormalization):
 
     @tf.autograph.experimental.do_not_convert
     def _normalize(self, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        x = inputs if inputs.dtype.is_floating else tf.cast(inputs, self.compute_dtype)
+        x = arguments.floating(inputs, self.compute_dtype)
         channels = arguments.channel_axes(self.axis, x.shape)
         # Keras 2's layer takes a mask with a channel axis, and Keras propagates one without.
         whole = mask is not None and tf.convert_to_tensor(mask).shape.rank == x.shape.rank
         mask = arguments.align_mask(mask, x, () if whole else channels)
-        axes = passes.other_axes(x, (0, *channels))
-        batch = ChannelGroups(axes, channels[0], self.groups)
-        y, _, _ = passes.normalize(
-            x, self.gamma, self.beta, mask, axes, self.epsilon, batch, channels
-        )
+        batch = ChannelGroups(channels[0], self.groups)
+        y, _, _ = passes.normalize(x, self.gamma, self.beta, mask, channels, self.epsilon, batch)
         return tf.cast(y, self.compute_dtype)
 
 
 class ChannelGroups(passes.Batch):
     """Each channel of each sample is a shard, and a run of channels is a batch."""
 
-    def __init__(self, axes: Axes, channel: int, groups: int) -> None:
-        self.axes, self.channel, self.groups = axes, channel, groups
+    def __init__(self, channel: int, groups: int) -> None:
+        self.channel, self.groups = channel, groups
+
+    def axes(self, x: tf.Tensor, channels: Axes) -> Axes:
+        return super().axes(x, (0, *channels))
 
     def merge(self, measured: Any) -> tuple[Any, Moments | None]:
-        return _pool(*measured, axes=self.axes, channel=self.channel, groups=self.groups), None
+        axes = self.axes(measured.mean, (self.channel,))
+        return _pool(*measured, axes=axes, channel=self.channel, groups=self.groups), None
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:
         return _group_sum(values, self.channel, self.groups)

@@ -42,8 +42,7 @@ def moments(
     """
     x, channels, mask = _prepare(x, axis, mask)
     batch = backends.resolve(backend, replicas_per_group, name)
-    axes = passes.other_axes(x, channels)
-    return _mean_and_variance(passes.measure(x, mask, axes, batch), axes)
+    return _mean_and_variance(passes.measure(x, mask, channels, batch), batch.axes(x, channels))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -79,9 +78,8 @@ def batch_norm(
             )
     epsilon = arguments.check_epsilon(epsilon)
     batch = backends.resolve(backend, replicas_per_group, name)
-    axes = passes.other_axes(x, channels)
-    y, used, _ = passes.normalize(x, gamma, beta, mask, axes, epsilon, batch, channels)
-    return y, *_mean_and_variance(used, axes)
+    y, used, _ = passes.normalize(x, gamma, beta, mask, channels, epsilon, batch)
+    return y, *_mean_and_variance(used, batch.axes(x, channels))
 
 
 def _prepare(x: Any, axis: Axis, mask: Any) -> tuple[tf.Tensor, Axes, tf.Tensor | None]:

@@ -19,6 +19,10 @@ from tf_syncnorm.kernels import Axes, Moments
 class Batch:
     """The shards that are normalised as one. This base is a shard on its own."""
 
+    def axes(self, x: tf.Tensor, channels: Axes) -> Axes:
+        """The axes of `x` that a shard's statistics run over."""
+        return tuple(a for a in range(x.shape.rank) if a not in channels)
+
     def takes_sums(self, x: tf.Tensor) -> bool:
         """Whether `merge` wants the moments of `x` in the form of `kernels.to_sums`."""
         return False
@@ -37,14 +41,14 @@ def normalize(
     gamma: Any,
     beta: Any,
     mask: tf.Tensor | None,
-    axes: Axes,
+    channels: Axes,
     epsilon: float,
     batch: Batch,
-    channels: Axes,
 ) -> tuple[tf.Tensor, Moments, Moments]:
     """Returns the output, the moments that it used, and the average over all batches."""
     gamma, beta = per_channel(gamma, x, channels, 1), per_channel(beta, x, channels, 0)
     data, *weights = map(tf.stop_gradient, (x, gamma, beta))
+    axes = batch.axes(x, channels)
     options: dict[str, Any] = {"axes": axes, "epsilon": epsilon}
 
     measured = kernels.measure(data, mask, axes=axes, as_sums=batch.takes_sums(x))
@@ -69,8 +73,9 @@ def normalize(
     return y, moments, overall or detached
 
 
-def measure(x: tf.Tensor, mask: tf.Tensor | None, axes: Axes, batch: Batch) -> Moments:
+def measure(x: tf.Tensor, mask: tf.Tensor | None, channels: Axes, batch: Batch) -> Moments:
     """`normalize` without the output."""
+    axes = batch.axes(x, channels)
     measured = kernels.measure(tf.stop_gradient(x), mask, axes=axes, as_sums=batch.takes_sums(x))
     detached = kernels.as_moments(batch.merge(measured)[0])
 
@@ -97,7 +102,3 @@ def per_channel(weight: Any, x: tf.Tensor, channels: Axes, default: float = 0) -
     if weight is None:
         return tf.constant(default, dtype, shape)
     return tf.reshape(tf.cast(tf.convert_to_tensor(weight, dtype_hint=dtype), dtype), shape)
-
-
-def other_axes(x: tf.Tensor, kept: Axes) -> Axes:
-    return tuple(a for a in range(x.shape.rank) if a not in kept)

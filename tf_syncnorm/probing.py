@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat_models as compat
-from tf_syncnorm._compat_models import Layer
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.batch_norm import BatchNormalization
 
 _lock = threading.Lock()

@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat_models as compat
 from tf_syncnorm import arguments, backends, flops, kernels, probing, tree
 from tf_syncnorm._compat import keras
-from tf_syncnorm._compat_models import Layer
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends.replicas import Replicas
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES
 from tf_syncnorm.batch_norm import BatchNormalization
@@ -50,7 +50,7 @@ class Report:
             figures = (row.parameters, row.flops, row.collectives, row.bytes)
             table.append([row.name, row.kind, *("?" if n is None else f"{n:,}" for n in figures)])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        layout = "{:<%d}  {:<%d}  {:>%d}  {:>%d}  {:>%d}  {:>%d}" % tuple(widths)  # noqa: UP031
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<>>>>", widths, strict=True))
         head, *body, foot = (layout.format(*line) for line in table)
         notes = [
             "FLOPs: one sample's forward pass, at 2 for a multiply-add.",
@@ -165,7 +165,7 @@ class _Trace:
 
     def _normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
         """Stands in for a training call: the same messages, and none of the maths."""
-        x = tf.cast(inputs, inputs.dtype if inputs.dtype.is_floating else layer.compute_dtype)
+        x = arguments.floating(inputs, layer.compute_dtype)
         if layer.synchronized and not isinstance(layer, BatchNormalization):
             self.context.sent = self.messages[layer]
             y = compat.AnyBatchNorm.call(layer, x, training=True, mask=mask)
@@ -183,12 +183,9 @@ class _Trace:
         if isinstance(self.strategy, TPU_STRATEGIES):
             rows = [2, 2] if per_group in (None, size) else [2, 2, 3]
             return [4 * channels * n for n in rows], [4 * channels * 2]
-        if layer.backend not in backends.BUILT_IN:
-            size = backends.resolve(layer.backend, None, layer.name).communicator.size  # type: ignore[attr-defined]
-        elif size == 1 and layer.backend != "strategy" and (hvd := backends.horovod.running()):
-            size = hvd.size()
-        size = tf.get_static_value(size) or 1
-        forward, backward = (_Meter(int(size) if size > 1 else per_group or 2) for _ in range(2))
+        size = backends.count_replicas(layer.backend, self.strategy)
+        # On one device, show what several replicas would send as one group.
+        forward, backward = (_Meter(size if size > 1 else per_group or 2) for _ in range(2))
         with tf.init_scope():
             zeros = tf.zeros([channels], kernels.statistics_dtype(x))
             moments, batch = kernels.Moments(*[zeros] * 4), Replicas(forward, per_group)

@@ -4,17 +4,15 @@ import contextlib
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm import _compat_models as compat
-from tf_syncnorm import arguments, backends, batches, passes, probing, tree
-from tf_syncnorm._compat import keras
-from tf_syncnorm._compat_models import Layer
-from tf_syncnorm.batch_norm import BatchNormalization
+from tf_syncnorm import arguments, backends, lockstep, passes, probing, tree
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
 
 
 def recalibrate(model: Layer, data: Any, steps: int | None = None) -> None:
@@ -133,19 +131,16 @@ class _Forward:
             return self.strategy.experimental_local_results(self.strategy.run(step, (x,)))
 
     def normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        x = inputs if inputs.dtype.is_floating else tf.cast(inputs, layer.compute_dtype)
+        x = arguments.floating(inputs, layer.compute_dtype)
         channels = arguments.channel_axes(layer.axis, x.shape)
-        axes = passes.other_axes(x, channels)
         mask = arguments.align_mask(mask if self.replica.counts else False, x, channels)
         batch = passes.Batch()
-        own = tf.reshape(tf.stack(passes.measure(x, mask, axes, batch)), [4, -1])
+        own = tf.reshape(tf.stack(passes.measure(x, mask, channels, batch)), [4, -1])
         self.replica.moments.setdefault(self.layers.index(layer), []).append(own)
         if layer.synchronized:
             per_group = getattr(layer, "replicas_per_group", None)
             batch = backends.resolve(getattr(layer, "backend", "strategy"), per_group, layer.name)
-        y, _, _ = passes.normalize(
-            x, layer.gamma, layer.beta, mask, axes, layer.epsilon, batch, channels
-        )
+        y, _, _ = passes.normalize(x, layer.gamma, layer.beta, mask, channels, layer.epsilon, batch)
         return tf.cast(y, layer.compute_dtype)
 
 
@@ -162,9 +157,9 @@ def _as_in_inference(layer: Layer, call: Callable[..., Any], *args: Any, **kwarg
 
 def _measure(forward: _Forward, data: Any, steps: int | None) -> list[_Tally]:
     """Each layer's tally, over all processes."""
-    total = _across_processes(forward.strategy, forward.layers)
+    total = lockstep.adder(forward.strategy, forward.layers)
     tallies = [_Tally(int(np.prod(layer.moving_mean.shape))) for layer in forward.layers]
-    for x, counts in _in_step(forward, data, steps, total):
+    for x, counts in lockstep.read(forward.model, data, steps, forward.strategy, total):
         for replica in forward(x, counts):
             for index, calls in replica.items():
                 for moments in calls:
@@ -180,91 +175,6 @@ def _measure(forward: _Forward, data: Any, steps: int | None) -> list[_Tally]:
     for tally, part in zip(tallies, parts, strict=True):
         tally.count, tally.mean, tally.squares = part
     return tallies
-
-
-def _in_step(
-    forward: _Forward, data: Any, steps: int | None, total: Callable[..., np.ndarray]
-) -> Iterator[tuple[Any, bool]]:
-    """(inputs, whether they count), for as long as any process has data.
-
-    A process that has run out repeats a batch that counts for nothing, and so still joins
-    the layers' collectives. One whose data fails tells the others before it raises.
-    """
-    source, x, done = None, None, 0
-    while True:
-        failure, batch = None, None
-        try:
-            if source is None:
-                source, count = batches.batches(forward.model, data, steps, forward.strategy)
-                progress = keras.utils.Progbar(count)
-            batch = next(source, None)
-            if batch is not None:
-                x = batch
-            elif x is None:
-                x = _blank(forward)
-        except BaseException as error:
-            failure = error
-        flags = np.array([batch is not None, failure is not None, x is None], "float64")
-        busy, failed, idle = total(flags, "step")
-        if failure is not None:
-            raise failure
-        if failed:
-            raise RuntimeError("Another rank failed to read its `data`, so nothing was changed.")
-        if not busy:
-            break
-        if idle:
-            raise ValueError(
-                "`data` is empty on some rank, and the model's input shape is not fully known. "
-                "Give every rank at least one batch."
-            )
-        yield x, batch is not None
-        if batch is not None:
-            done += 1
-            progress.update(done, finalize=False)
-    if done:
-        progress.target = done
-        progress.update(done, finalize=True)
-
-
-def _blank(forward: _Forward) -> Any:
-    specs = compat.input_specs(forward.model)
-    if specs is None or not all(s.shape[1:].is_fully_defined() for s in tf.nest.flatten(specs)):
-        return None
-    x = tf.nest.map_structure(lambda s: tf.zeros([s.shape[0] or 1, *s.shape[1:]], s.dtype), specs)
-    return batches.shard(x, forward.strategy)
-
-
-def _across_processes(
-    strategy: tf.distribute.Strategy, layers: list[Layer]
-) -> Callable[[np.ndarray, str], np.ndarray]:
-    """A function that adds an array over all workers and ranks."""
-    named = {x.backend for x in layers if isinstance(x, BatchNormalization)}
-    found = backends.horovod.running() and strategy.num_replicas_in_sync == 1
-    if "auto" in named and ("horovod" if found else "strategy") in named:
-        named.remove("auto")
-    if len(named) > 1:
-        raise ValueError(
-            f"The layers use different backends, {sorted(named)}, so it is not clear whose data "
-            "counts. Freeze those of all but one, and recalibrate each set in turn."
-        )
-    backend = named.pop() if named else "auto"
-    local = len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
-
-    def total(values: np.ndarray, name: str) -> np.ndarray:
-        def add(tensor: tf.Tensor) -> tf.Tensor:
-            return backends.resolve(backend, None, f"recalibrate_{name}").sum(tensor)
-
-        def shares() -> Any:
-            share = tf.constant(values / local)
-            return strategy.experimental_distribute_values_from_function(lambda _: share)
-
-        if backend not in backends.BUILT_IN:
-            return strategy.experimental_local_results(strategy.run(add, (shares(),)))[0].numpy()
-        if local < strategy.num_replicas_in_sync:
-            return add(strategy.reduce("SUM", shares(), axis=None)).numpy()
-        return add(tf.constant(values)).numpy()
-
-    return total
 
 
 def _snapshot(layers: list[Layer]) -> Callable[[], None]:

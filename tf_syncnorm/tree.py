@@ -1,26 +1,28 @@
-"""Finds the layers inside a model."""
+"""Finds the layers inside a model, and names them."""
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat_models import AnyBatchNorm, Layer, children, is_stock
+from tf_syncnorm._compat.models import AnyBatchNorm, Layer, children, is_stock
 
 # The layers that lead from a model down to a layer, both included.
 Route = tuple[Layer, ...]
+Found = dict[Layer, list[Route]]
 
 
-def routes(model: Layer) -> dict[Layer, list[Route]]:
+def routes(model: Layer) -> Found:
     """Every layer, `model` first, with the routes to it. A shared layer has several."""
     if not isinstance(model, tf.keras.layers.Layer):
         raise TypeError(
             "`model` must be a `tf.keras` model or layer. If it is a Keras 2 one, set "
             f"TF_USE_LEGACY_KERAS=1 before importing TensorFlow. Received: model={model!r}"
         )
-    found: dict[Layer, list[Route]] = {}
+    found: Found = {}
 
     def visit(route: Route) -> None:
         found.setdefault(route[-1], []).append(route)
@@ -49,6 +51,35 @@ def path(route: Route) -> str:
 def some(names: list[str]) -> str:
     """A list short enough for a message."""
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def listed(layers: Found) -> str:
+    return some([path(routes[0]) for routes in layers.values()])
+
+
+def matching(norms: Found, argument: str, given: Any) -> set[Layer]:
+    """The batch norms that match a pattern in `given`, or lie inside a layer that does."""
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
+        raise ValueError(
+            f"`{argument}` must be a layer's name, a pattern such as 'conv5_*', or a list of "
+            f"them. Received: {argument}={given!r}"
+        )
+    names: dict[Layer, set[str]] = {layer: set() for layer in norms}
+    for layer, routes in norms.items():
+        for route in routes:
+            for end in range(min(2, len(route)), len(route) + 1):
+                names[layer] |= {route[end - 1].name, path(route[:end])}
+    matched = set()
+    for pattern in patterns:
+        hits = {layer for layer in norms if any(fnmatchcase(n, pattern) for n in names[layer])}
+        if not hits:
+            raise ValueError(
+                f"{pattern!r} in `{argument}` matches no batch normalisation layer, and nothing "
+                f"that holds one. There are: {listed(norms)}. Received: {argument}={given!r}"
+            )
+        matched |= hits
+    return matched
 
 
 def _below(layer: Layer) -> set[Layer]:

@@ -16,10 +16,9 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import oracle
-from tests.cases import assert_close, cases, step
+from tests.cases import assert_close, cases, find, step
+from tests.helpers import keras
 
-keras = tf.keras
-KERAS_3 = hasattr(keras, "ops")
 # The `once` marker, for checks inside a launch: tf-keras repeats only what Keras can affect.
 ONCE = os.environ.get("TF_USE_LEGACY_KERAS") != "1"
 
@@ -50,15 +49,6 @@ def named(*checks):
 
 def eager(function):
     return function
-
-
-@functools.cache
-def _cases(size):
-    return {case.name: case for case in cases(size)}
-
-
-def find(name, size):
-    return dataclasses.replace(_cases(size)[name])
 
 
 def matches_the_oracle(case, wrap, world):
@@ -236,15 +226,6 @@ def small_model(norm=sn.SyncBatchNormalization, layers=2):
         x = keras.layers.Dense(4, "tanh", kernel_initializer=kernel, name=f"dense_{i}")(x)
         x = norm(momentum=0.5, name=f"norm_{i}")(x)
     return keras.Model(inputs, x)
-
-
-def stock(**options):
-    return keras.layers.BatchNormalization(**options, **({} if KERAS_3 else {"fused": False}))
-
-
-def assert_same_weights(weights, expected):
-    assert len(weights) == len(expected)
-    assert_close(dict(enumerate(weights)), dict(enumerate(expected)))
 
 
 SHARED = named(

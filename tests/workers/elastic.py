@@ -8,19 +8,18 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tests.cases import step
-from tests.workers import checks
+from tests.cases import find, step
 
 
 def main(folder):
     import horovod.tensorflow as hvd
 
     hvd.init()
-    layer = checks.find("even", 2).layer()
+    layer = find("even", 2).layer()
     traced = tf.function(lambda *own: step(layer, *own))
 
     def checked_step(state):
-        case = checks.find("even", hvd.size())
+        case = find("even", hvd.size())
         layer.set_weights(case.weights)
         case.check(hvd.rank(), traced(*case.inputs(hvd.rank())))
         state.sizes = [*state.sizes, hvd.size()]

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from tests.helpers import keras
 from tests.workers import checks, fork
-from tests.workers.checks import keras
 
 # What rank 0's error must say. A rank that idles is alive, so only a timeout can notice it.
 FAULTS = {

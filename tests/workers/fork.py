@@ -12,6 +12,8 @@ import threading
 
 import tensorflow as tf
 
+from tests.helpers import split_cpu
+
 
 def _start(environments, job):
     def main(rank):
@@ -81,8 +83,7 @@ def multi_worker_strategy(devices, timeout):
     )
 
     if devices > 1:
-        cpus = [tf.config.LogicalDeviceConfiguration()] * devices
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+        split_cpu(devices)
         CollectiveAllReduceExtended._initialize_local_devices = lambda _, resolver, worker: (
             tuple(f"{worker}/device:CPU:{i}" for i in range(devices)),
             "CPU",

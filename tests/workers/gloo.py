@@ -9,9 +9,10 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.cases import assert_close, step
+from tests.cases import assert_close, find, step
+from tests.helpers import KERAS_3, assert_same_weights, keras, split_cpu, spread
 from tests.workers import checks, fork
-from tests.workers.checks import KERAS_3, assert_same_weights, find, keras, small_model
+from tests.workers.checks import small_model
 
 
 def horovod():
@@ -112,16 +113,12 @@ def a_mirrored_checkpoint_resumes(world):
 
 
 def save_under_a_strategy(folder):
-    cpus = [tf.config.LogicalDeviceConfiguration()] * 2
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+    split_cpu(2)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     case = find("uneven_batches", 2)
     with strategy.scope():
         model = keras.Sequential([keras.Input((3, 4)), case.layer(name="norm")])
-    xs = strategy.experimental_distribute_values_from_function(
-        lambda context: case.inputs(context.replica_id_in_sync_group)[0]
-    )
-    strategy.run(lambda x: model(x, training=True), (xs,))
+    strategy.run(lambda x: model(x, training=True), (spread(strategy, case.xs),))
     model.save_weights(str(folder / "mirrored.weights.h5"))
 
 
@@ -137,8 +134,20 @@ def checkpoints_of_horovods_layer_load_and_back(world):
             source.save_weights(path)
             target = small_model(kind)
             target.load_weights(path)
-            assert_same_weights(target.get_weights(), source.get_weights())
+            assert_same_weights(target, source, 0)
             assert_close({0: target(x)}, {0: source(x).numpy()})
+
+
+def horovods_layer_converts(world):
+    """This is the way in for a `.weights.h5` file, whose keys hold the class's name."""
+    case, path = find("uneven_batches", world.size), world.folder / f"{world.rank}.weights.h5"
+    layer = case.layer(horovod().SyncBatchNormalization)
+    sn.convert(keras.Sequential([keras.Input((3, 4)), layer])).save_weights(path)
+    assert type(layer) is sn.SyncBatchNormalization
+    fresh = sn.SyncBatchNormalization(momentum=layer.momentum, name="fresh")
+    keras.Sequential([keras.Input((3, 4)), fresh]).load_weights(path)
+    for result in [step(each, *case.inputs(world.rank)) for each in (layer, fresh)]:
+        case.check(world.rank, result)
 
 
 BEFORE_INIT = checks.named(a_forgotten_init_is_an_error)
@@ -151,7 +160,11 @@ TWO = (
         a_compiled_fit_falls_back_or_is_refused,
         a_joined_rank_adds_nothing,
         a_mirrored_checkpoint_resumes,
-        *([] if KERAS_3 else [checkpoints_of_horovods_layer_load_and_back]),
+        *(
+            []
+            if KERAS_3
+            else [checkpoints_of_horovods_layer_load_and_back, horovods_layer_converts]
+        ),
         one_rank_evaluates_predicts_and_saves_alone,
         a_saved_model_holds_no_horovod_op,
     )

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from tests.cases import step
+from tests.cases import find, step
+from tests.helpers import KERAS_3
 from tests.workers import checks
 
 
@@ -20,9 +21,9 @@ def the_example_prints_the_joint_statistics(world):
 
 
 def a_compiled_step_is_an_error(world):
-    case = checks.find("even", world.size)
+    case = find("even", world.size)
     layer = case.layer(backend=world.backend)
-    if checks.KERAS_3:
+    if KERAS_3:
         assert not layer.supports_jit
     with pytest.raises(tf.errors.InvalidArgumentError, match="PyFunc"):
         tf.function(lambda *own: step(layer, *own), jit_compile=True)(*case.inputs(world.rank))

@@ -9,9 +9,10 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.cases import assert_close, run_on_strategy, step
+from tests.cases import assert_close, find, run_on_strategy, step
+from tests.helpers import KERAS_3, assert_same_weights, keras, stock_batch_norm
 from tests.workers import checks, fork
-from tests.workers.checks import KERAS_3, assert_same_weights, find, keras, small_model, stock
+from tests.workers.checks import small_model
 
 
 def matches_the_oracle(case, wrap, world):
@@ -79,12 +80,12 @@ def parallel_branches_train_until_the_data_runs_out(world):
         run(batch)
         sizes.append([len(x) for x in strategy.experimental_local_results(batch[0])])
 
-    reference = keras.Model(*branches(stock))
+    reference = keras.Model(*branches(stock_batch_norm))
     train = trainer(reference)
     for batch in data:
         train(*batch)
     assert sizes[-1] == [1 - world.rank, 0]
-    assert_same_weights(model.get_weights(), reference.get_weights())
+    assert_same_weights(model, reference, 2e-5)
 
 
 class Keras3Model(keras.Model):
@@ -101,11 +102,11 @@ def fit_matches_one_device(world):
     with world.strategy.scope():
         model = (Keras3Model if KERAS_3 else keras.Model)(*branches(sn.SyncBatchNormalization))
         model.compile("sgd", "mse")
-    reference = keras.Model(*branches(stock))
+    reference = keras.Model(*branches(stock_batch_norm))
     reference.compile("sgd", "mse")
     for each in (model, reference):
         each.fit(dataset(24), shuffle=False, verbose=0)
-    assert_same_weights(model.get_weights(), reference.get_weights())
+    assert_same_weights(model, reference, 2e-5)
 
 
 def the_chief_predicts_and_saves_alone(world):

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from examples import digits
 from tests import launch
-from tests.workers.checks import assert_same_weights, keras, stock
+from tests.helpers import assert_same_weights, keras, stock_batch_norm
 
 
 def assert_trains_like_one_process(command, count, folder):
@@ -13,7 +13,7 @@ def assert_trains_like_one_process(command, count, folder):
     assert "Test accuracy" in output
 
     images, labels = (array[:count] for array in digits.load()[0])
-    reference = digits.network(lambda: stock(momentum=0.9))
+    reference = digits.network(lambda: stock_batch_norm(momentum=0.9))
     variables = reference.trainable_variables
     optimizer = keras.optimizers.SGD(0.05, momentum=0.9)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -24,4 +24,4 @@ def assert_trains_like_one_process(command, count, folder):
 
     trained = digits.network()
     trained.load_weights(str(path))
-    assert_same_weights(trained.get_weights(), reference.get_weights())
+    assert_same_weights(trained, reference, 2e-5)

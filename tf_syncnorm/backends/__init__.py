@@ -47,6 +47,15 @@ def may_compile(backend: str) -> bool:
     return backend == "strategy" or (backend == "auto" and not horovod.running())
 
 
+def count_replicas(backend: str, distribution: tf.distribute.Strategy) -> int:
+    """How many replicas `backend` would join under `distribution`, or 1 if that is not known."""
+    check_backend(backend)
+    if backend in _factories:
+        return int(tf.get_static_value(_create(backend).size) or 1)
+    size, hvd = distribution.num_replicas_in_sync, horovod.running()
+    return int(hvd.size() if hvd and size == 1 and backend != "strategy" else size)
+
+
 def resolve(backend: str, replicas_per_group: int | None, name: str) -> Batch:
     """The batch that this replica belongs to. `name` identifies the caller on all replicas."""
     check_backend(backend)

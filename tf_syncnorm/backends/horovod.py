@@ -20,6 +20,11 @@ def running() -> Any:
     return hvd if hvd is not None and hvd.is_initialized() else None
 
 
+def own_layer() -> type | None:
+    """Horovod's synchronised layer, if the program has imported it."""
+    return getattr(sys.modules.get("horovod.tensorflow"), "SyncBatchNormalization", None)
+
+
 def check_not_forgotten() -> None:
     """A program that imports Horovod and is one of several ranks does not mean to be alone."""
     sizes = (os.environ.get(name, "1") for name in ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE"))

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import kernels
+from tf_syncnorm.arguments import divisors
 from tf_syncnorm.backends.communicator import Communicator
 from tf_syncnorm.kernels import Moments
 from tf_syncnorm.passes import Batch
@@ -20,8 +21,7 @@ def check_groups(size: int | tf.Tensor, per_group: int | None) -> None:
     if known is None:
         tf.debugging.assert_equal(size % per_group, 0, f"{message}. {received}")
     elif known % per_group:
-        fitting = [k for k in range(1, int(known) + 1) if known % k == 0]
-        raise ValueError(f"{message}, {known}: use one of {fitting}, or None. {received}")
+        raise ValueError(f"{message}, {known}: use one of {divisors(known)}, or None. {received}")
 
 
 class Replicas(Batch):

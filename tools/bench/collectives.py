@@ -3,11 +3,7 @@
 python -m tools.bench.collectives BACKEND WORKERS    # under horovodrun, for gloo and mpi
 """
 
-import contextlib
-import json
-import multiprocessing
 import os
-import socket
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tests.workers import fork
 from tf_syncnorm import backends
 from tools.bench import timing
 from tools.bench.layer import on_replicas
@@ -47,28 +44,12 @@ def our_sum(x: tf.Tensor) -> tf.Tensor:
     return backends.resolve("auto", None, "bench").sum(x)
 
 
-def worker(addresses: list[str], index: int) -> None:
-    cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-    os.environ["TF_CONFIG"] = json.dumps(cluster)
+def worker(index: int) -> None:
     tf.config.set_visible_devices([], "GPU")
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     times = measure(strategy, strategy_sum)
     if index == 0:
         timing.emit({"tf.distribute, across workers": times})
-
-
-def multi_worker(workers: int) -> None:
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)
-        ]
-        addresses = [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
-    fork = multiprocessing.get_context("fork")  # Safe: TensorFlow's runtime has not started.
-    children = [fork.Process(target=worker, args=(addresses, i)) for i in range(workers)]
-    for child in children:
-        child.start()
-    for child in children:
-        child.join()
 
 
 def one_process(workers: int) -> None:
@@ -97,6 +78,6 @@ if __name__ == "__main__":
     if backend == "mirrored":
         one_process(count)
     elif backend == "workers":
-        multi_worker(count)
+        fork.workers(count, worker)
     else:
         horovod({"gloo": "Gloo", "mpi": "MPI"}[backend])

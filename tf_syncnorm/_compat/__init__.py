@@ -1,4 +1,7 @@
-"""The only place that knows Keras 2 from Keras 3, and TensorFlow's private corners."""
+"""The only package that knows Keras 2 from Keras 3, and their private corners.
+
+This file checks the versions and serves the layers. The others serve the model tools.
+"""
 
 import inspect
 import re

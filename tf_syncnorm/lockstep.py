@@ -1,0 +1,99 @@
+"""Keeps all workers and ranks in step while `recalibrate` reads their data."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_syncnorm import backends, batches
+from tf_syncnorm._compat import keras
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.batch_norm import BatchNormalization
+
+# Adds an array over all processes. The string names the collective.
+Total = Callable[[np.ndarray, str], np.ndarray]
+
+
+def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Total:
+    """Adds over the processes that `layers` synchronise with."""
+    named = {x.backend for x in layers if isinstance(x, BatchNormalization)}
+    found = backends.horovod.running() and strategy.num_replicas_in_sync == 1
+    if "auto" in named and ("horovod" if found else "strategy") in named:
+        named.remove("auto")
+    if len(named) > 1:
+        raise ValueError(
+            f"The layers use different backends, {sorted(named)}, so it is not clear whose data "
+            "counts. Freeze those of all but one, and recalibrate each set in turn."
+        )
+    backend = named.pop() if named else "auto"
+    local = len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
+
+    def total(values: np.ndarray, name: str) -> np.ndarray:
+        def add(tensor: tf.Tensor) -> tf.Tensor:
+            return backends.resolve(backend, None, f"recalibrate_{name}").sum(tensor)
+
+        def shares() -> Any:
+            share = tf.constant(values / local)
+            return strategy.experimental_distribute_values_from_function(lambda _: share)
+
+        if backend not in backends.BUILT_IN:
+            return strategy.experimental_local_results(strategy.run(add, (shares(),)))[0].numpy()
+        if local < strategy.num_replicas_in_sync:
+            return add(strategy.reduce("SUM", shares(), axis=None)).numpy()
+        return add(tf.constant(values)).numpy()
+
+    return total
+
+
+def read(
+    model: Layer, data: Any, steps: int | None, strategy: tf.distribute.Strategy, total: Total
+) -> Iterator[tuple[Any, bool]]:
+    """(inputs, whether they count), for as long as any process has data.
+
+    A process that has run out repeats a batch that counts for nothing, and so still joins
+    the layers' collectives. One whose data fails tells the others before it raises.
+    """
+    source, x, done = None, None, 0
+    while True:
+        failure, batch = None, None
+        try:
+            if source is None:
+                source, count = batches.batches(model, data, steps, strategy)
+                progress = keras.utils.Progbar(count)
+            batch = next(source, None)
+            if batch is not None:
+                x = batch
+            elif x is None:
+                x = _blank(model, strategy)
+        except BaseException as error:
+            failure = error
+        flags = np.array([batch is not None, failure is not None, x is None], "float64")
+        busy, failed, idle = total(flags, "step")
+        if failure is not None:
+            raise failure
+        if failed:
+            raise RuntimeError("Another rank failed to read its `data`, so nothing was changed.")
+        if not busy:
+            break
+        if idle:
+            raise ValueError(
+                "`data` is empty on some rank, and the model's input shape is not fully known. "
+                "Give every rank at least one batch."
+            )
+        yield x, batch is not None
+        if batch is not None:
+            done += 1
+            progress.update(done, finalize=False)
+    if done:
+        progress.target = done
+        progress.update(done, finalize=True)
+
+
+def _blank(model: Layer, strategy: tf.distribute.Strategy) -> Any:
+    specs = compat.input_specs(model)
+    if specs is None or not all(s.shape[1:].is_fully_defined() for s in tf.nest.flatten(specs)):
+        return None
+    x = tf.nest.map_structure(lambda s: tf.zeros([s.shape[0] or 1, *s.shape[1:]], s.dtype), specs)
+    return batches.shard(x, strategy)
