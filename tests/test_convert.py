@@ -1,3 +1,4 @@
+import gc
 import types
 import warnings
 
@@ -330,6 +331,7 @@ def test_functions_that_were_traced_before_see_the_new_layers():
     function = tf.function(lambda x: model(x))
     before = function(X)
     model.predict(X, verbose=0)
+    gc.freeze()  # As servers do before they fork.
     after = sn.convert(model, "group")(X)
     assert not np.allclose(after, before, atol=0.1)
     np.testing.assert_allclose(function(X), after, atol=1e-5)

@@ -49,6 +49,7 @@ def test_the_fit_example_trains_like_one_process(tmp_path):
     assert_trains_like_one_process(command, 48, tmp_path)
 
 
+@pytest.mark.once
 def test_the_loop_example_trains_like_one_process_when_a_rank_runs_out_of_data(tmp_path):
     launcher = [*launch.HOROVODRUN, "--mpi", "--mpi-args=--oversubscribe", "-np", 2]
     # Rank 0 has one image for the third step, and rank 1 has none.

@@ -81,6 +81,7 @@ def _instances(kind: type) -> list[Any]:
     while waiting:
         kinds.add(waiting[-1])
         waiting += type.__subclasses__(waiting.pop())
+    gc.unfreeze()  # What `gc.freeze` has set aside would be missed.
     return [found for found in gc.get_objects() if type(found) in kinds]
 
 
