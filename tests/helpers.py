@@ -9,6 +9,16 @@ import tf_syncnorm as sn
 keras = tf.keras
 KERAS_3 = hasattr(keras, "ops")
 
+
+def keras_3_before(minor):
+    return KERAS_3 and int(keras.version().split(".")[1]) < minor
+
+
+RENORM = not keras_3_before(14)
+needs_renorm = pytest.mark.skipif(not RENORM, reason="This Keras has no `renorm`.")
+# Whether `layer(x, training=False)` in a functional model outweighs the model's own flag.
+PINS_TRAINING = not keras_3_before(16)
+
 # Mean 4, variance 5.
 R = [[[1.0], [3.0]], [[5.0], [7.0]]]
 

@@ -6,7 +6,19 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
-from tests.helpers import KERAS_3, Counting, R, both_modes, built, copies, gathered, keras, spread
+from tests.helpers import (
+    KERAS_3,
+    RENORM,
+    Counting,
+    R,
+    both_modes,
+    built,
+    copies,
+    gathered,
+    keras,
+    needs_renorm,
+    spread,
+)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +30,7 @@ from tests.helpers import KERAS_3, Counting, R, both_modes, built, copies, gathe
         {"momentum": 1.1},
         {"momentum": float("nan")},
         {"momentum": "0.9"},
-        {"renorm_momentum": -1, "renorm": True},
+        {"renorm_momentum": -1},
         {"epsilon": 0},
         {"epsilon": -1e-3},
         {"epsilon": None},
@@ -139,6 +151,7 @@ def test_recomputation_updates_the_statistics_once(mirrored, wrap):
         case.check(rank, result)
 
 
+@needs_renorm
 def test_renorm_under_recomputation_is_refused():
     layer = sn.SyncBatchNormalization(renorm=True)
     layer.build((None, 1))
@@ -148,6 +161,15 @@ def test_renorm_under_recomputation_is_refused():
         tape.gradient(y, layer.trainable_weights)
 
 
+def test_renorm_is_kept_or_its_absence_is_explained():
+    if RENORM:
+        assert sn.SyncBatchNormalization(renorm=True).renorm
+    else:
+        with pytest.raises(ValueError, match="`renorm` needs .*3.14.*pip install -U keras"):
+            sn.SyncBatchNormalization(renorm=True)
+
+
+@needs_renorm
 @pytest.mark.parametrize("clipping", [None, {"rmin": 0.9, "rmax": 1.2, "dmax": 0.3}])
 def test_renorm_matches_the_stock_layer_on_the_whole_batch(mirrored, clipping):
     strategy, case = mirrored(2), cases(2)[1]

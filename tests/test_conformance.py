@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, keras, small_data
+from tests.helpers import KERAS_3, RENORM, keras, small_data
 
 COMMON = {
     "epsilon": 0.01,
@@ -23,9 +23,11 @@ LAYERS = {
         "momentum": 0.5,
         "backend": "strategy",
         "replicas_per_group": 1,
-        "renorm": True,
-        "renorm_clipping": {"rmax": 2.0},
-        "renorm_momentum": 0.8,
+        **(
+            {"renorm": True, "renorm_clipping": {"rmax": 2.0}, "renorm_momentum": 0.8}
+            if RENORM
+            else {}
+        ),
     },
     sn.GroupNormalization: {"channels_per_group": 2},
 }

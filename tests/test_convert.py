@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, R, copies, spread
+from tests.helpers import KERAS_3, PINS_TRAINING, R, copies, needs_renorm, spread
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync, Group = layers.BatchNormalization, sn.SyncBatchNormalization, sn.GroupNormalization
@@ -94,7 +94,8 @@ def test_there_and_back_changes_nothing():
 def test_training_false_survives():
     x, live, pinned = keras.Input(X.shape[1:]), Stock(), Stock()
     sn.convert(keras.Model(x, pinned(live(x) + 1, training=False)))(X, training=True)
-    assert live.moving_mean.numpy().all() and not pinned.moving_mean.numpy().any()
+    assert live.moving_mean.numpy().all()
+    assert pinned.moving_mean.numpy().any() != PINS_TRAINING
 
 
 @pytest.mark.parametrize("built", [False, True])
@@ -127,7 +128,7 @@ def test_settings_survive(to):
         center=False,
         dtype="mixed_float16",
         gamma_constraint=constraint,
-        gamma_regularizer=lambda gamma: 3 * tf.reduce_sum(gamma),
+        gamma_regularizer=keras.regularizers.L1(3.0),
     )
     sn.convert(sn.convert(model), to)
     assert (norm.name, norm.epsilon, norm.beta) == ("norm", 0.25, None)
@@ -145,6 +146,7 @@ def test_a_frozen_layer_stays_frozen_and_can_thaw():
     assert len(model.trainable_weights) == 2
 
 
+@needs_renorm
 def test_renorm_survives():
     model, norm = single(renorm=True, renorm_clipping={"rmax": 2.0})
     twin, _ = single(renorm=True, renorm_clipping={"rmax": 2.0})
@@ -338,7 +340,7 @@ def test_functions_that_were_traced_before_see_the_new_layers():
     np.testing.assert_allclose(model.predict(X, verbose=0), after, atol=1e-5)
 
 
-@pytest.mark.once
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 never falls back: its step gets our error.")
 def test_a_step_that_can_no_longer_be_compiled_falls_back():
     model, _ = single()
     model.compile("sgd", "mse", jit_compile=True)

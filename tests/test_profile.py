@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3
+from tests.helpers import KERAS_3, PINS_TRAINING
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization
@@ -53,7 +53,7 @@ def test_collectives_and_bytes_are_those_of_a_real_step(sent, options):
     model.train_on_batch(np.ones((2, 5), "f4"), np.ones((2, 6), "f4"))
     assert (report.collectives, report.bytes) == (len(sent), sum(sent))
     rows = {row.name: row.collectives for row in report.layers}
-    assert (rows["first"], rows["shared"], report.collectives) == (1, 4, 8)
+    assert (rows["first"], rows["shared"], report.collectives) == (1, 4, 8 if PINS_TRAINING else 10)
     assert report.parameters == model.count_params()
 
 

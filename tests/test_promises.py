@@ -9,19 +9,21 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, keras
+from tests.helpers import KERAS_3, RENORM, keras
 
 RELEASED = Path(__file__).parent / "released"
-GENERATION = "keras3" if KERAS_3 else "keras2"
+# The folders that this Keras can open. It writes the last one itself.
+FORMATS = ["keras2"] if not KERAS_3 else ["keras3.8", "keras3"] if RENORM else ["keras3.8"]
 RELEASES = ["0.1.0"]
 
 
-def build():
+def build(folder):
+    renorm = {} if folder.name == "keras3.8" else {"renorm": True, "renorm_clipping": {"dmax": 0.5}}
     layers = [
         keras.Input((2, 4)),
         sn.SyncBatchNormalization(momentum=0.9, backend="strategy", replicas_per_group=1),
         sn.GroupNormalization(channels_per_group=2),
-        sn.SyncBatchNormalization(renorm=True, renorm_clipping={"dmax": 0.5}, scale=False),
+        sn.SyncBatchNormalization(**renorm, scale=False),
         sn.GroupNormalization(1, epsilon=0.1),
         sn.SyncBatchNormalization(synchronized=False),
         sn.SyncBatchNormalization(trainable=False),
@@ -40,13 +42,13 @@ def from_keras_file(folder):
 
 
 def from_weights_file(folder):
-    model = build()
+    model = build(folder)
     model.load_weights(str(folder / "model.weights.h5"))
     return model
 
 
 def from_checkpoint(folder):
-    model = build()
+    model = build(folder)
     tf.train.Checkpoint(model=model).read(str(folder / "checkpoint")).assert_consumed()
     return model
 
@@ -59,13 +61,14 @@ def from_configs(folder):
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("written_by", FORMATS)
 @pytest.mark.parametrize(
     "load", [from_keras_file, from_weights_file, from_checkpoint, from_configs]
 )
-def test_released_files_open_whole(release, load):
-    folder = RELEASED / release / GENERATION
+def test_released_files_open_whole(release, written_by, load):
+    folder = RELEASED / release / written_by
     model, expected = load(folder), np.load(folder / "expected.npz")
-    for layer, original in zip(model.layers, build().layers, strict=True):
+    for layer, original in zip(model.layers, build(folder).layers, strict=True):
         assert type(layer) is type(original)
         for name in ("backend", "replicas_per_group", "synchronized", "channels_per_group"):
             assert getattr(layer, name, None) == getattr(original, name, None)

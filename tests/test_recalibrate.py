@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import Counting, copies
+from tests.helpers import Counting, copies, needs_renorm
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization
@@ -22,6 +22,11 @@ class Noisy(layers.Layer):
 
     def call(self, x, training=None):
         return self.dropout(tf.nn.relu(x), training=training)
+
+
+class ForInference(layers.Wrapper):
+    def call(self, x):
+        return self.layer(x, training=False)
 
 
 def deep(kind=Sync, **options):
@@ -137,8 +142,7 @@ def test_channels_first_in_half_precision():
 
 def test_frozen_layers_and_those_called_for_inference_keep_their_statistics():
     frozen, pinned, live = Stock(trainable=False), Stock(name="pinned"), Stock()
-    x = keras.Input([3])
-    model = keras.Model(x, pinned(live(frozen(x)), training=False))
+    model = chain(frozen, live, ForInference(pinned))
     before = state(frozen), state(pinned)
     with pytest.warns(UserWarning, match="no data in training mode: pinned"):
         sn.recalibrate(model, X)
@@ -158,6 +162,7 @@ def test_a_subclass_keeps_its_behaviour():
     assert_holds(model.layers[1], hidden([X[:32], X[32:]]))
 
 
+@needs_renorm
 def test_renorm_statistics_follow():
     model = chain(Sync(renorm=True))
     sn.recalibrate(model, X)

@@ -54,6 +54,11 @@ class BatchNormalization(keras.layers.BatchNormalization):
                     f"`{name}` cannot work across replicas: leave it out, or use the stock layer. "
                     f"For smaller batches, see `replicas_per_group`. Received: {name}={value!r}"
                 )
+        if kwargs.get("renorm") and not _compat.RENORM:
+            raise ValueError(
+                "`renorm` needs Keras 2, or Keras 3.14 or newer: run `pip install -U keras`. "
+                f"Received: renorm=True, on Keras {keras.version()}"
+            )
         arguments.check_axis(axis, _compat.SEVERAL_AXES)
         arguments.check_momentum("momentum", momentum)
         arguments.check_momentum("renorm_momentum", kwargs.get("renorm_momentum", 0.99))

@@ -23,7 +23,7 @@ def recalibrate(model: Layer, data: Any, steps: int | None = None) -> None:
     it is, so every worker or rank must make this call. Frozen layers and all other weights
     stay as they are, and a call that raises has changed nothing.
 
-    >>> model = keras.Sequential([keras.Input([1]), BatchNormalization()])
+    >>> model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.BatchNormalization()])
     >>> print("progress:"); recalibrate(model, np.array([[1.0], [3.0]]))  # doctest: +ELLIPSIS
     progress:...
     >>> [weight.item() for weight in model.get_weights()[2:]]

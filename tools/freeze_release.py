@@ -1,4 +1,4 @@
-"""Saves the small files that every later release must still open, for this Keras generation.
+"""Saves the small files that every later release must still open, for this Keras.
 
 python -m tools.freeze_release
 """
@@ -11,15 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.test_promises import GENERATION, RELEASED, build, observe
+from tests.test_promises import FORMATS, RELEASED, build, observe
 
 
 def main() -> None:
-    folder = RELEASED / sn.__version__ / GENERATION
+    folder = RELEASED / sn.__version__ / FORMATS[-1]
     if folder.exists():
         sys.exit(f"{folder} exists, and released files never change. Raise the version first.")
     folder.mkdir(parents=True)
-    model, rng = build(), np.random.default_rng(0)
+    model, rng = build(folder), np.random.default_rng(0)
     model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
     model.save(str(folder / "model.keras"))
     model.save_weights(str(folder / "model.weights.h5"))

@@ -59,6 +59,8 @@ NO_AUTOCAST: dict[str, Any] = {"autocast" if KERAS_3 else "experimental_autocast
 
 SEVERAL_AXES = not KERAS_3
 
+RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
+
 
 def tf_variable(weight: Any) -> tf.Variable:
     """The TensorFlow variable behind a Keras weight."""
