@@ -1,9 +1,9 @@
 """Takes a `keras.applications` model through profile, convert, fit, recalibrate and export.
 
-Run it as `python examples/convert_model.py FOLDER`.
+python examples/convert_model.py [FOLDER]
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -45,10 +45,13 @@ def main(folder: Path, strategy: tf.distribute.Strategy) -> tf.keras.Model:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", nargs="?", type=Path, default="exported", help="where to export")
+    arguments = parser.parse_args()
     if not tf.config.list_physical_devices("GPU"):  # Two replicas on the CPU instead.
         (cpu,) = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 2
         )
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-    main(Path(sys.argv[1]), tf.distribute.MirroredStrategy(devices))
+    main(arguments.folder, tf.distribute.MirroredStrategy(devices))

@@ -111,6 +111,14 @@ def test_an_old_version_is_named_with_its_cure():
 
 
 @pytest.mark.newest
+def test_legacy_keras_that_is_not_installed_is_explained(tensorflow_alone, monkeypatch):
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    monkeypatch.setenv("PYTHONPATH", str(tensorflow_alone))
+    error = call(sys.executable, "-S", "-c", "import tf_syncnorm", cwd=ROOT, check=False)
+    assert "pip install --no-deps 'tf-keras==2." in error
+
+
+@pytest.mark.newest
 def test_keras_on_another_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     error = call(sys.executable, "-c", "import tf_syncnorm", cwd=ROOT, check=False)

@@ -4,7 +4,9 @@ This file checks the versions and serves the layers. The others serve the model 
 """
 
 import inspect
+import os
 import re
+from importlib import metadata
 from typing import Any
 
 try:
@@ -21,16 +23,27 @@ except ModuleNotFoundError as error:
 def require_version(package: str, version: str, oldest: tuple[int, int]) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
         wanted = ".".join(map(str, oldest))
+        # Such as tensorflow-cpu, which `pip install tensorflow` would overwrite.
+        build = metadata.packages_distributions().get(package, [package])[0]
         raise ImportError(
             f"tf_syncnorm needs {package} {wanted} or newer: run "
-            f"`pip install '{package}>={wanted}'`. Found: {package} {version}"
+            f"`pip install '{build}>={wanted}'`. Found: {package} {version}"
         )
 
 
 require_version("tensorflow", tf.__version__, (2, 15))
 
-keras = tf.keras
-KERAS_3 = hasattr(keras, "ops")
+try:
+    keras = tf.keras
+    KERAS_3 = hasattr(keras, "ops")
+except ImportError as error:
+    if "TF_USE_LEGACY_KERAS" not in os.environ:
+        raise
+    release = ".".join(tf.__version__.split(".")[:2])
+    raise ImportError(
+        "TF_USE_LEGACY_KERAS asks for Keras 2, which cannot be imported: run "
+        f"`pip install --no-deps 'tf-keras=={release}.*'`, or unset the variable."
+    ) from error
 
 if KERAS_3:
     require_version("keras", keras.version(), (3, 8))
