@@ -20,18 +20,26 @@ from pathlib import Path
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+SPAN = "third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
 EDITS = [
     # Debug symbols and the unused copies of Gloo take most of the build time.
     ("setup.py", "'RelWithDebInfo'", "'Release'"),
     ("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),
     # With this list left empty, the stall check misses no rank, and its timeout never fires.
     ("horovod/common/gloo/gloo_controller.cc", "global_ranks_.reserve(", "global_ranks_.resize("),
+    # The bundled FlatBuffers assigns to these constants, which GCC 14 refuses.
+    (SPAN, "pointer const data_;", "pointer data_;"),
+    (SPAN, "const size_type count_;", "size_type count_;"),
 ]
+# Horovod uses these headers without including them, which fails from GCC 13 on. Its
+# hundreds of warnings would bury any error.
+FLAGS = "-include cstdint -include stdexcept -include string -w"
 
 
 def pip(*arguments: object, env: dict[str, str] | None = None) -> None:
     command = [sys.executable, "-m", "pip", "--quiet", *map(str, arguments)]
-    subprocess.run(command, check=True, env=env)
+    if subprocess.run(command, env=env).returncode:
+        sys.exit(f"`pip {arguments[0]}` failed, for the reason above.")
 
 
 def tensorflow_build() -> str:
@@ -43,6 +51,7 @@ def tensorflow_build() -> str:
 
 def build_settings() -> dict[str, str]:
     settings = {
+        "CXXFLAGS": f"{FLAGS} {os.environ.get('CXXFLAGS', '')}",
         "HOROVOD_WITH_TENSORFLOW": "1",
         "HOROVOD_WITH_GLOO": "1",
         "HOROVOD_WITH_MPI" if shutil.which("mpicxx") else "HOROVOD_WITHOUT_MPI": "1",
