@@ -41,6 +41,7 @@ def main(folder: Path, strategy: tf.distribute.Strategy) -> tf.keras.Model:
     model.export(str(folder / "saved_model"))
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved_model"))
     (folder / "model.tflite").write_bytes(converter.convert())
+    print(f"Wrote saved_model/ and model.tflite to {folder}")
     return model
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager.polymorphic_function import compiler_ir
+
+if not find_spec("jax"):
+    raise ImportError("The simulator runs its programs in jaxlib: run `pip install jax`.")
 
 _one_at_a_time = threading.Lock()
 
