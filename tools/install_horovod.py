@@ -96,6 +96,16 @@ def build(wheels: Path, settings: dict[str, str]) -> None:
         pip("wheel", *only_source, source, "-w", wheels, env=inherited | env | settings)
 
 
+def check_loads(wheel: Path) -> None:
+    # `horovodrun` would hide the reason, and say that Gloo was not built.
+    command = [sys.executable, "-c", "import horovod.tensorflow"]
+    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        sys.exit(
+            f"{result.stderr}\nHorovod is built but does not load, for the reason above. "
+            f"To build it again, as with another compiler, delete {wheel.parent} first."
+        )
+
+
 def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     parser = argparse.ArgumentParser(
@@ -120,6 +130,7 @@ def main() -> None:
     wheel = next(wheels.glob("horovod-*.whl"))
     pip("install", "--force-reinstall", "--no-deps", wheel)
     pip("install", wheel)
+    check_loads(wheel)
     print(f"Installed {wheel}")
 
 
