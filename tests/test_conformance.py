@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, RENORM, keras, small_data
+from tests.helpers import KERAS_3, keras, needs_renorm, small_data
 
 COMMON = {
     "epsilon": 0.01,
@@ -18,35 +18,26 @@ COMMON = {
     "gamma_constraint": "non_neg",
     "name": "norm",
 }
-LAYERS = {
-    sn.SyncBatchNormalization: {
-        "momentum": 0.5,
-        "backend": "strategy",
-        "replicas_per_group": 1,
-        **(
-            {"renorm": True, "renorm_clipping": {"rmax": 2.0}, "renorm_momentum": 0.8}
-            if RENORM
-            else {}
-        ),
-    },
-    sn.GroupNormalization: {"channels_per_group": 2},
-}
+RENORM = {"renorm": True, "renorm_clipping": {"rmax": 2.0}, "renorm_momentum": 0.8}
+SHARING = {"backend": "strategy", "replicas_per_group": 1}
+LAYERS = [
+    pytest.param(sn.SyncBatchNormalization, {"momentum": 0.5}, id="batch"),
+    pytest.param(sn.SyncBatchNormalization, RENORM | SHARING, id="renorm", marks=needs_renorm),
+    pytest.param(sn.GroupNormalization, {"channels_per_group": 2}, id="group"),
+]
+each_layer = pytest.mark.parametrize(("kind", "options"), LAYERS)
 X = small_data(4)[0]
 
 
 def test_every_public_layer_is_listed():
     classes = filter(inspect.isclass, (getattr(sn, name) for name in sn.__all__))
-    assert {c for c in classes if issubclass(c, keras.layers.Layer)} == set(LAYERS)
-
-
-@pytest.fixture(params=LAYERS, ids=lambda kind: kind.__name__)
-def kind(request):
-    return request.param
+    listed = {layer.values[0] for layer in LAYERS}
+    assert {c for c in classes if issubclass(c, keras.layers.Layer)} == listed
 
 
 @pytest.fixture
-def model(kind):
-    model = keras.Sequential([keras.Input(X.shape[1:]), kind(**COMMON, **LAYERS[kind])])
+def model(kind, options):
+    model = keras.Sequential([keras.Input(X.shape[1:]), kind(**COMMON, **options)])
     rng = np.random.default_rng(0)
     model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
     return model
@@ -59,13 +50,15 @@ def assert_same(model, other):
         np.testing.assert_array_equal(other(X, training=training), model(X, training=training))
 
 
-def test_it_is_a_stock_layer_with_the_stock_name(kind):
-    assert issubclass(kind, getattr(keras.layers, kind.__name__))
+@each_layer
+def test_it_is_a_stock_layer_with_the_stock_name(kind, options):
+    assert isinstance(kind(**options), getattr(keras.layers, kind.__name__))
 
 
-def test_config_round_trip(kind):
-    layer = kind.from_config(kind(**COMMON, **LAYERS[kind], trainable=False).get_config())
-    for name, value in (LAYERS[kind] | {"epsilon": 0.01, "trainable": False}).items():
+@each_layer
+def test_config_round_trip(kind, options):
+    layer = kind.from_config(kind(**COMMON, **options, trainable=False).get_config())
+    for name, value in (options | {"epsilon": 0.01, "trainable": False}).items():
         assert getattr(layer, name) == value
     assert isinstance(layer.gamma_regularizer, keras.regularizers.L2)
     assert isinstance(layer.gamma_constraint, keras.constraints.NonNeg)
@@ -77,33 +70,38 @@ def test_the_off_switch_survives_a_config(synchronized):
     assert sn.SyncBatchNormalization.from_config(config).synchronized is synchronized
 
 
+@each_layer
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_pickle_and_deepcopy(kind, model, duplicate):
+def test_pickle_and_deepcopy(kind, options, model, duplicate):
     assert_same(model, duplicate(model))
     # Keras 2 cannot pickle any bare layer that has a regulariser.
-    layer = kind(**LAYERS[kind])
+    layer = kind(**options)
     layer(X, training=True)
     np.testing.assert_array_equal(duplicate(layer)(X), layer(X))
 
 
+@each_layer
 def test_clone(model):
     clone = keras.models.clone_model(model)
     clone.set_weights(model.get_weights())
     assert_same(model, clone)
 
 
+@each_layer
 @pytest.mark.parametrize("name", ["model.keras", "model.h5"] + ([] if KERAS_3 else ["saved_model"]))
 def test_save_and_load(model, tmp_path, name):
     model.save(str(tmp_path / name))
     assert_same(model, keras.models.load_model(str(tmp_path / name)))
 
 
+@each_layer
 def test_export(model, tmp_path):
     model.export(str(tmp_path))
     served = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose(served.serve(X), model(X), atol=1e-5)
 
 
+@each_layer
 def test_tflite(model, tmp_path):
     model.export(str(tmp_path))
     flat = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
@@ -112,6 +110,7 @@ def test_tflite(model, tmp_path):
     np.testing.assert_allclose(y, model(X), atol=1e-5)
 
 
+@each_layer
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 def test_graph_and_xla(model, jit_compile, training):
@@ -122,14 +121,15 @@ def test_graph_and_xla(model, jit_compile, training):
     np.testing.assert_allclose(run(X), expected, atol=1e-5)
 
 
+@each_layer
 @pytest.mark.parametrize(
     "policy", ["float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"]
 )
 @pytest.mark.parametrize("training", [False, True])
-def test_dtype_policies(kind, policy, training):
-    layer = kind(**LAYERS[kind], dtype=policy)
+def test_dtype_policies(kind, options, policy, training):
+    layer = kind(**options, dtype=policy)
     x = tf.cast(X, layer.compute_dtype)
     y = layer(x, training=training)
     assert y.dtype == policy.removeprefix("mixed_")
-    expected = kind(**LAYERS[kind])(tf.cast(x, "float32"), training=training)
+    expected = kind(**options)(tf.cast(x, "float32"), training=training)
     np.testing.assert_allclose(tf.cast(y, "float32"), expected, rtol=8e-3, atol=1e-3)

@@ -120,6 +120,11 @@ def test_a_layer_that_build_may_yet_create_is_mentioned():
         sn.convert(keras.Sequential([Stock(), Late(name="late")]))
 
 
+class WithoutConfig(keras.regularizers.Regularizer):
+    def __call__(self, gamma):
+        return 3 * tf.reduce_sum(gamma)
+
+
 @pytest.mark.parametrize("to", KINDS)
 def test_settings_survive(to):
     constraint = keras.constraints.NonNeg()
@@ -128,7 +133,7 @@ def test_settings_survive(to):
         center=False,
         dtype="mixed_float16",
         gamma_constraint=constraint,
-        gamma_regularizer=keras.regularizers.L1(3.0),
+        gamma_regularizer=WithoutConfig(),
     )
     sn.convert(sn.convert(model), to)
     assert (norm.name, norm.epsilon, norm.beta) == ("norm", 0.25, None)

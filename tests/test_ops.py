@@ -63,7 +63,7 @@ def test_moments_have_first_and_second_derivatives(mirrored, wrap, moments):
         np.testing.assert_allclose(gathered(strategy, mine), theirs, atol=1e-5)
 
 
-def test_bad_input_is_find():
+def test_bad_input_is_named():
     with pytest.raises(ValueError, match="`x` must be floating point"):
         sn.ops.moments([[1, 2]])
     with pytest.raises(ValueError, match="`gamma` needs one value for each of the 2 channels"):

@@ -82,6 +82,8 @@ SIGNATURES = {
     "backend='auto', replicas_per_group=None, **kwargs)",
     "GroupNormalization": "(groups=None, axis=-1, epsilon=0.001, *args, channels_per_group=None, "
     "**kwargs)",
+    "SyncBatchNormalization.call": "(self, inputs, training=None, mask=None)",
+    "GroupNormalization.call": "(self, inputs, mask=None, training=None)",
     "convert": "(model, to='sync', *, include=None, exclude=None, **options)",
     "recalibrate": "(model, data, steps=None)",
     "profile": "(model)",
@@ -110,3 +112,10 @@ def test_the_public_signatures(name):
         parameters = inspect.signature(target).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     assert str(bare) == SIGNATURES[name]
+
+
+def test_the_fields_of_a_report():
+    report = sn.profile(keras.Sequential([keras.Input((2,)), sn.SyncBatchNormalization()]))
+    figures = {"parameters", "flops", "collectives", "bytes"}
+    assert set(vars(report)) == figures | {"layers"}
+    assert set(vars(report.layers[0])) == figures | {"name", "kind"}
