@@ -104,9 +104,25 @@ def test_it_installs_and_trains_on_two_replicas(
     assert call(python, "-c", TRAIN, cwd=tmp_path).splitlines()[-1] == "[4.0, 5.0]"
 
 
-def test_an_old_version_is_named_with_its_cure():
+@pytest.mark.parametrize(
+    ("build", "cure"),
+    [
+        ("tensorflow", "`pip install 'tensorflow>=2.15'`"),
+        ("tensorflow-cpu", "`pip install 'tensorflow-cpu>=2.15'`"),
+        (
+            "tensorflow-gpu",
+            r"uninstall tensorflow-gpu && pip install 'tensorflow\[and-cuda\]>=2.15'",
+        ),
+    ],
+)
+def test_an_old_version_is_named_with_its_cure(tmp_path, monkeypatch, build, cure):
+    record = tmp_path / "build-2.9.1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: {build}\n")
+    (record / "top_level.txt").write_text("tensorflow\n")
+    monkeypatch.syspath_prepend(tmp_path)
     _compat.require_version("tensorflow", "2.15.0rc1", (2, 15))
-    with pytest.raises(ImportError, match=r"pip install 'tensorflow>=2.15'.*tensorflow 2.9.1"):
+    with pytest.raises(ImportError, match=f"{cure}.*tensorflow 2.9.1"):
         _compat.require_version("tensorflow", "2.9.1", (2, 15))
 
 

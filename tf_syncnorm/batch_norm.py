@@ -56,8 +56,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
                 )
         if kwargs.get("renorm") and not _compat.RENORM:
             raise ValueError(
-                "`renorm` needs Keras 2, or Keras 3.14 or newer: run `pip install -U keras`. "
-                f"Received: renorm=True, on Keras {keras.version()}"
+                "`renorm` needs Keras 2, or Keras 3.14 or newer: run `pip install -U keras` on "
+                f"Python 3.11 or newer. Received: renorm=True, on Keras {keras.version()}"
             )
         arguments.check_axis(axis, _compat.SEVERAL_AXES)
         arguments.check_momentum("momentum", momentum)

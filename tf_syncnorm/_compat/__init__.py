@@ -25,9 +25,12 @@ def require_version(package: str, version: str, oldest: tuple[int, int]) -> None
         wanted = ".".join(map(str, oldest))
         # Such as tensorflow-cpu, which `pip install tensorflow` would overwrite.
         build = metadata.packages_distributions().get(package, [package])[0]
+        cure = f"pip install '{build}>={wanted}'"
+        if build.replace("_", "-") == "tensorflow-gpu":  # This build ended with 2.12.
+            cure = f"pip uninstall {build} && pip install 'tensorflow[and-cuda]>={wanted}'"
         raise ImportError(
-            f"tf_syncnorm needs {package} {wanted} or newer: run "
-            f"`pip install '{build}>={wanted}'`. Found: {package} {version}"
+            f"tf_syncnorm needs {package} {wanted} or newer: run `{cure}`. "
+            f"Found: {package} {version}"
         )
 
 
@@ -37,7 +40,7 @@ try:
     keras = tf.keras
     KERAS_3 = hasattr(keras, "ops")
 except ImportError as error:
-    if "TF_USE_LEGACY_KERAS" not in os.environ:
+    if os.environ.get("TF_USE_LEGACY_KERAS") not in ("1", "true", "True"):
         raise
     release = ".".join(tf.__version__.split(".")[:2])
     raise ImportError(
