@@ -65,6 +65,18 @@ def test_training_resumes_on_another_number_of_replicas(mirrored, saved_on_four,
     assert_same_weights(model, unbroken)
 
 
+def test_groups_that_no_longer_fit_are_refused_until_converted(mirrored, tmp_path):
+    path = str(tmp_path / "model.keras")
+    with mirrored(4).scope():
+        saved = trained(small_model(lambda: sn.SyncBatchNormalization(replicas_per_group=2)))
+        saved.save(path)
+    model, reference = keras.models.load_model(path), small_model(stock_batch_norm)
+    with pytest.raises(ValueError, match=r"sn.convert\(model, replicas_per_group="):
+        trained(model)
+    reference.set_weights(saved.get_weights())
+    assert_same_weights(trained(sn.convert(model, replicas_per_group=None)), trained(reference))
+
+
 def test_an_exported_graph_keeps_a_fixed_training_flag(tmp_path):
     inputs = keras.Input((1,))
     model = keras.Model(inputs, sn.SyncBatchNormalization()(inputs, training=True))

@@ -117,6 +117,7 @@ class ChannelGroups(passes.Batch):
 
 @island
 def _pool(*parts: tf.Tensor, axes: Axes, channel: int, groups: int) -> Moments:
+    # `island` reads `axes`, to count shapes for each number of channels.
     return kernels.pool(Moments(*parts), lambda values: _group_sum(values, channel, groups))
 
 

@@ -85,6 +85,7 @@ def profile(model: Layer) -> Report:
         bytes: The size of the tensors that one replica hands to them.
     """
     found = tree.routes(model)
+    backends.horovod.warn_of_own_layer(found, "profile")
     trace = _Trace(model, list(found))
     rows = []
     counted: set[int] = set()

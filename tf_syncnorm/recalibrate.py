@@ -48,6 +48,7 @@ def recalibrate(model: Layer, data: Any, steps: int | None = None) -> None:
     with probing.already_built(model):
         layers = [layer for layer in layers if layer.built] or layers
 
+    backends.horovod.warn_of_own_layer(layers, "recalibrate")
     forward = _Forward(model, layers)
     holders = {holder for layer in layers for route in found[layer] for holder in route}
     restore = _snapshot([model, *layers])

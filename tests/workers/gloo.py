@@ -5,6 +5,7 @@ import functools
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -113,12 +114,13 @@ def a_mirrored_checkpoint_resumes(world):
 
 
 def save_under_a_strategy(folder):
-    split_cpu(2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    split_cpu(4)
+    strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(4)])
     case = find("uneven_batches", 2)
+    shards = np.array_split(np.concatenate(case.xs), 4)
     with strategy.scope():
         model = keras.Sequential([keras.Input((3, 4)), case.layer(name="norm")])
-    strategy.run(lambda x: model(x, training=True), (spread(strategy, case.xs),))
+    strategy.run(lambda x: model(x, training=True), (spread(strategy, shards),))
     model.save_weights(str(folder / "mirrored.weights.h5"))
 
 
@@ -139,15 +141,20 @@ def checkpoints_of_horovods_layer_load_and_back(world):
 
 
 def horovods_layer_converts(world):
-    """This is the way in for a `.weights.h5` file, whose keys hold the class's name."""
+    """This is the way in for `.keras` and `.weights.h5` files, whose keys hold the class's name."""
     case, path = find("uneven_batches", world.size), world.folder / f"{world.rank}.weights.h5"
-    layer = case.layer(horovod().SyncBatchNormalization)
-    sn.convert(keras.Sequential([keras.Input((3, 4)), layer])).save_weights(path)
-    assert type(layer) is sn.SyncBatchNormalization
-    fresh = sn.SyncBatchNormalization(momentum=layer.momentum, name="fresh")
+    kind, theirs = horovod().SyncBatchNormalization, str(world.folder / f"{world.rank}.keras")
+    model = keras.Sequential([keras.Input((3, 4)), case.layer(kind)])
+    model.save(theirs)
+    for tool in (sn.profile, lambda model: sn.recalibrate(model, case.xs[0])):
+        with pytest.warns(UserWarning, match="Horovod's own layer.*sn.convert"):
+            tool(keras.Sequential([keras.Input((3, 4)), kind(name="warned")]))
+    sn.convert(model).save_weights(path)
+    fresh = sn.SyncBatchNormalization(momentum=model.layers[0].momentum, name="fresh")
     keras.Sequential([keras.Input((3, 4)), fresh]).load_weights(path)
-    for result in [step(each, *case.inputs(world.rank)) for each in (layer, fresh)]:
-        case.check(world.rank, result)
+    for layer in (*model.layers, *sn.convert(keras.models.load_model(theirs)).layers, fresh):
+        assert type(layer) is sn.SyncBatchNormalization
+        case.check(world.rank, step(layer, *case.inputs(world.rank)))
 
 
 BEFORE_INIT = checks.named(a_forgotten_init_is_an_error)

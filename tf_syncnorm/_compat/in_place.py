@@ -81,7 +81,8 @@ def _instances(kind: type) -> list[Any]:
     while waiting:
         kinds.add(waiting[-1])
         waiting += type.__subclasses__(waiting.pop())
-    gc.unfreeze()  # What `gc.freeze` has set aside would be missed.
+    # What `gc.freeze` has set aside would be missed. To freeze again would leak all newer objects.
+    gc.unfreeze()
     return [found for found in gc.get_objects() if type(found) in kinds]
 
 

@@ -4,6 +4,8 @@ import functools
 import os
 import re
 import sys
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +25,14 @@ def running() -> Any:
 def own_layer() -> type | None:
     """Horovod's synchronised layer, if the program has imported it."""
     return getattr(sys.modules.get("horovod.tensorflow"), "SyncBatchNormalization", None)
+
+
+def warn_of_own_layer(layers: Iterable[Any], tool: str) -> None:
+    if (kind := own_layer()) and any(isinstance(x, kind) for x in layers):
+        warnings.warn(
+            f"`{tool}` takes Horovod's own layer to be unsynchronised: `sn.convert` it first.",
+            stacklevel=3,
+        )
 
 
 def check_not_forgotten() -> None:

@@ -21,7 +21,10 @@ def check_groups(size: int | tf.Tensor, per_group: int | None) -> None:
     if known is None:
         tf.debugging.assert_equal(size % per_group, 0, f"{message}. {received}")
     elif known % per_group:
-        raise ValueError(f"{message}, {known}: use one of {divisors(known)}, or None. {received}")
+        raise ValueError(
+            f"{message}, {known}: use one of {divisors(known)}, or None. A loaded model changes "
+            f"with `sn.convert(model, replicas_per_group=...)`. {received}"
+        )
 
 
 class Replicas(Batch):
