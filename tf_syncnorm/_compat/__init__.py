@@ -75,7 +75,10 @@ NO_AUTOCAST: dict[str, Any] = {"autocast" if KERAS_3 else "experimental_autocast
 
 SEVERAL_AXES = not KERAS_3
 
-RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
+RENORM = (
+    not KERAS_3
+    or "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
+)
 
 
 def tf_variable(weight: Any) -> tf.Variable:
