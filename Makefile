@@ -7,9 +7,10 @@ PYTEST ?=
 NEEDS = .horovod
 
 VENV = .venv/tf$(TF)
-# What each environment holds beside TensorFlow. 2.19 has the oldest Keras 3 that we accept.
-WITH_2.19 = "tf-keras==2.19.*" "keras==3.8.*"
-WITH_2.22 = "tf-keras==2.22.*" jax keras-hub
+# What an environment holds beside TensorFlow. 2.19 has the oldest Keras 3 that we accept.
+TF_KERAS = $(if $(filter-out 2.15,$*),"tf-keras==$*.*")
+WITH_2.19 = "keras==3.8.*"
+WITH_$(NEWEST) = jax keras-hub
 LEGACY = $(and $(filter 2,$(KERAS)),$(filter-out 2.15,$(TF)))
 SELECT ?= $(if $(filter $(NEWEST),$(TF)),$(if $(LEGACY),not once),not newest)
 RUN = PATH="$(CURDIR)/$(VENV)/bin:$$PATH" TF_USE_LEGACY_KERAS=$(if $(LEGACY),1,0) $(VENV)/bin/python
@@ -76,7 +77,7 @@ soak: $(VENV)/.demo
 	touch $@
 
 .venv/tf%/.test: .venv/tf%/.tensorflow setup.py
-	$(PIP) "tensorflow==$*.*" -e ".[test]" $(WITH_$*)
+	$(PIP) "tensorflow==$*.*" -e ".[test]" $(TF_KERAS) $(WITH_$*)
 	touch $@
 
 .venv/tf%/.horovod: .venv/tf%/.test tools/install_horovod.py
