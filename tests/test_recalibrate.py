@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import Counting, copies, needs_renorm
+from tests.helpers import PINS_TRAINING, Counting, copies, needs_renorm
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization
@@ -140,9 +140,14 @@ def test_channels_first_in_half_precision():
     assert_holds(model.layers[0], x.transpose(0, 2, 1))
 
 
-def test_frozen_layers_and_those_called_for_inference_keep_their_statistics():
+@pytest.mark.parametrize("pinned_by", ["wrapper", "graph"] if PINS_TRAINING else ["wrapper"])
+def test_frozen_layers_and_those_called_for_inference_keep_their_statistics(pinned_by):
     frozen, pinned, live = Stock(trainable=False), Stock(name="pinned"), Stock()
-    model = chain(frozen, live, ForInference(pinned))
+    if pinned_by == "wrapper":
+        model = chain(frozen, live, ForInference(pinned))
+    else:
+        x = keras.Input([3])
+        model = keras.Model(x, pinned(live(frozen(x)), training=False))
     before = state(frozen), state(pinned)
     with pytest.warns(UserWarning, match="no data in training mode: pinned"):
         sn.recalibrate(model, X)
