@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import split_cpu
-from tf_syncnorm import islands
+from tf_syncnorm.core import islands
 
 split_cpu(8)
 tf.get_logger().setLevel("ERROR")

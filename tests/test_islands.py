@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.cases import Case, step
-from tf_syncnorm import islands
+from tf_syncnorm.core import islands
 
 pytestmark = pytest.mark.once
 

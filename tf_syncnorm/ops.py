@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import arguments, backends, passes
+from tf_syncnorm import arguments, backends
 from tf_syncnorm.arguments import Axis
-from tf_syncnorm.kernels import Axes, Moments
+from tf_syncnorm.core import passes
+from tf_syncnorm.core.kernels import Axes, Moments
 
 __all__ = ["batch_norm", "moments"]
 

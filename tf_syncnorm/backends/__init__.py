@@ -10,7 +10,7 @@ from tf_syncnorm.backends import horovod, strategy
 from tf_syncnorm.backends.communicator import Communicator
 from tf_syncnorm.backends.replicas import OrderedReplicas, Replicas, check_groups
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES, TPUReplicas
-from tf_syncnorm.passes import Batch
+from tf_syncnorm.core.passes import Batch
 
 BUILT_IN = ("auto", "strategy", "horovod")
 

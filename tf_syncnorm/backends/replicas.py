@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import kernels
 from tf_syncnorm.arguments import divisors
 from tf_syncnorm.backends.communicator import Communicator
-from tf_syncnorm.kernels import Moments
-from tf_syncnorm.passes import Batch
+from tf_syncnorm.core import kernels
+from tf_syncnorm.core.kernels import Moments
+from tf_syncnorm.core.passes import Batch
 
 
 def check_groups(size: int | tf.Tensor, per_group: int | None) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import kernels
 from tf_syncnorm.backends.replicas import check_groups
-from tf_syncnorm.kernels import Moments
-from tf_syncnorm.passes import Batch
+from tf_syncnorm.core import kernels
+from tf_syncnorm.core.kernels import Moments
+from tf_syncnorm.core.passes import Batch
 
 TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
 

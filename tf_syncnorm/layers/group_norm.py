@@ -4,10 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat, arguments, kernels, passes
+from tf_syncnorm import _compat, arguments
 from tf_syncnorm._compat import keras
-from tf_syncnorm.islands import island, portable
-from tf_syncnorm.kernels import Axes, Moments
+from tf_syncnorm.core import kernels, passes
+from tf_syncnorm.core.islands import island, portable
+from tf_syncnorm.core.kernels import Axes, Moments
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm import arguments, backends, lockstep, passes, probing, tree
+from tf_syncnorm import arguments, backends
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.core import passes
+from tf_syncnorm.model_tools import lockstep, probing, tree
 
 
 def recalibrate(model: Layer, data: Any, steps: int | None = None) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import kernels
-from tf_syncnorm.kernels import Axes, Moments
+from tf_syncnorm.core import kernels
+from tf_syncnorm.core.kernels import Axes, Moments
 
 
 class Batch:

@@ -10,13 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import arguments, backends, flops, kernels, probing, tree
+from tf_syncnorm import arguments, backends
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends.replicas import Replicas
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES
-from tf_syncnorm.batch_norm import BatchNormalization
+from tf_syncnorm.core import kernels
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.model_tools import flops, probing, tree
 
 _NORMS = (compat.AnyBatchNorm, keras.layers.GroupNormalization, keras.layers.LayerNormalization)
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat, arguments, backends, kernels, passes
+from tf_syncnorm import _compat, arguments, backends
 from tf_syncnorm._compat import keras
-from tf_syncnorm.islands import portable
-from tf_syncnorm.kernels import Axes, Moments
+from tf_syncnorm.core import kernels, passes
+from tf_syncnorm.core.islands import portable
+from tf_syncnorm.core.kernels import Axes, Moments
 
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.

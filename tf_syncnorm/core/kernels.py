@@ -13,7 +13,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm._compat import in_xla
-from tf_syncnorm.islands import fence, in_island, is_portable, island
+from tf_syncnorm.core.islands import fence, in_island, is_portable, island
 
 Axes = tuple[int, ...]
 Total = Callable[[tf.Tensor], tf.Tensor]

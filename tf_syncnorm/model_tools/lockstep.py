@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm import backends, batches
+from tf_syncnorm import backends
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.batch_norm import BatchNormalization
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.model_tools import batches
 
 # Adds an array over all processes. The string names the collective.
 Total = Callable[[np.ndarray, str], np.ndarray]

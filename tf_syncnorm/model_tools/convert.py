@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_syncnorm import arguments, tree
+from tf_syncnorm import arguments
 from tf_syncnorm._compat import in_place, keras, tf_variable
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends import horovod
-from tf_syncnorm.batch_norm import BatchNormalization
-from tf_syncnorm.group_norm import GroupNormalization
-from tf_syncnorm.tree import Found
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.layers.group_norm import GroupNormalization
+from tf_syncnorm.model_tools import tree
+from tf_syncnorm.model_tools.tree import Found
 
 Model = TypeVar("Model", bound=Layer)
 Patterns = str | Sequence[str] | None

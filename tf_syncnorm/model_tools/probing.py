@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.batch_norm import BatchNormalization
+from tf_syncnorm.layers.batch_norm import BatchNormalization
 
 _lock = threading.Lock()
 _settings: list[bool] = []

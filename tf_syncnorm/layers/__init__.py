@@ -1,0 +1,1 @@
+"""The Keras layers: their arguments, weights and moving statistics."""
