@@ -32,6 +32,7 @@ help:
 	@echo "make lint         ruff and mypy"
 	@echo "make bench        all benchmarks, to docs/benchmarks/ (ARGS='layer models')"
 	@echo "make hardware     the oracle cases and the layer benchmark on this machine's devices"
+	@echo "                  (ARGS=--full adds cuDNN, PyTorch and ResNet-50)"
 	@echo "make soak         10,000 steps on 4 replicas"
 
 demo: $(VENV)/.demo
@@ -61,7 +62,7 @@ lint: .venv/lint/.ready
 bench: $(VENV)/.bench
 	$(RUN) -m tools.bench $(ARGS)
 
-hardware: $(VENV)/.demo
+hardware: $(VENV)/$(if $(findstring --full,$(ARGS)),.peers,.demo)
 	$(RUN) -m tools.check_hardware $(ARGS)
 
 soak: $(VENV)/.demo
@@ -91,7 +92,10 @@ soak: $(VENV)/.demo
 	$(@D)/bin/python tools/install_horovod.py
 	touch $@
 
-.venv/tf%/.bench: .venv/tf%/.horovod
+.venv/tf%/.bench: .venv/tf%/.horovod .venv/tf%/.peers
+	touch $@
+
+.venv/tf%/.peers: .venv/tf%/.test
 	$(PIP) torch==2.13.0
 	touch $@
 

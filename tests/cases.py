@@ -80,6 +80,7 @@ class Case:
         arrays = self.xs[rank], self.dys[rank], self.masks[rank]
         return tuple(tf.constant(a) for a in arrays if a is not None)
 
+    @np.errstate(invalid="ignore")
     def expected(self):
         """Each replica's results: y, dx, its share of dgamma and dbeta, moving statistics."""
         gamma, beta, *moving = (w.astype("f8") for w in self.weights)
@@ -91,11 +92,12 @@ class Case:
             results += shards
             groups.append(statistics)
         counts, means, variances = np.moveaxis(np.array(groups), 1, 0)
-        if counts.any() and np.isfinite(variances).all():
-            moving = [
-                MOMENTUM * old + (1 - MOMENTUM) * np.average(new, 0, counts)
-                for old, new in zip(moving, (means, variances), strict=True)
-            ]
+        usable = counts.any(0) & np.isfinite(variances).all(0)
+        shares = counts / np.maximum(counts.sum(0), 1)
+        moving = [
+            np.where(usable, MOMENTUM * old + (1 - MOMENTUM) * (shares * new).sum(0), old)
+            for old, new in zip(moving, (means, variances), strict=True)
+        ]
         return [r | {"moving_mean": moving[0], "moving_variance": moving[1]} for r in results]
 
     def check(self, rank, result):
@@ -116,6 +118,13 @@ def step(layer, x, dy, mask=None, through=lambda call, x: call(x)):
         if hasattr(layer, name)
     }
     return {"y": y, "dx": dx, "dgamma": dgamma, "dbeta": dbeta, **moving}
+
+
+def step_with_unknown_sizes(layer, x, dy, mask=None, axes=None):
+    """`step`, traced as by `fit`: without the sizes of `axes`, or of any but the channels."""
+    (channel,) = np.ravel(layer.axis) % x.shape.rank
+    shape = [n if a == channel or (axes and a not in axes) else None for a, n in enumerate(x.shape)]
+    return step(layer, *(tf.compat.v1.placeholder_with_default(t, shape) for t in (x, dy)), mask)
 
 
 def run_on_strategy(strategy, case, wrap=lambda function: function, step=step, **options):

@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import split_cpu
-from tf_syncnorm.core import islands
+from tf_syncnorm.core import frames
 
 split_cpu(8)
 tf.get_logger().setLevel("ERROR")
@@ -36,7 +36,13 @@ def mirrored():
     return _mirrored
 
 
+@pytest.fixture
+def as_on_gpus(monkeypatch):
+    """Logical CPUs then use `all_reduce`, which on four of them is a real collective op."""
+    monkeypatch.setattr("tf_syncnorm.backends.strategy.shares_memory", lambda _: False)
+
+
 @pytest.fixture(autouse=True, scope="module")
-def fresh_islands():
-    """Or the shapes of earlier tests would use up the budget, and later ones miss XLA."""
-    islands._traced.clear()
+def fresh_shapes():
+    """Or the shapes of earlier tests would use up the budget, and later ones be padded."""
+    frames._exact.clear()

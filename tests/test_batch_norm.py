@@ -112,6 +112,21 @@ def test_the_off_switch_gives_local_statistics(mirrored):
         assert_close(results[rank], {key: local[rank][key] for key in ("y", "dx", "dgamma")})
 
 
+@pytest.mark.skipif(KERAS_3, reason="Only Keras 2 has a fused kernel.")
+@pytest.mark.parametrize(
+    ("axis", "rank", "fused"),
+    [(-1, 4, True), (1, 4, True), (-1, 5, True), (-1, 2, False), (-4, 4, False), (2, 4, False)],
+)
+def test_inference_is_fused_where_the_stock_layer_fuses(axis, rank, fused):
+    x = tf.random.stateless_normal([2] * rank, (0, 0))
+    layer = sn.SyncBatchNormalization(axis)
+    converted = sn.convert(keras.layers.BatchNormalization(axis, fused=None if fused else False))
+    for each in (layer, converted):
+        np.testing.assert_allclose(each(x), x / np.sqrt(1.001), rtol=1e-6)
+        graph = tf.function(each).get_concrete_function(x).graph
+        assert ("FusedBatchNormV3" in [op.type for op in graph.get_operations()]) == fused
+
+
 def test_no_scale_and_no_centre(mirrored):
     strategy = mirrored(2)
     layer = built(strategy, scale=False, center=False)

@@ -27,7 +27,9 @@ def reference():
     return trained(small_model(lambda: stock_batch_norm(momentum=0.5)))
 
 
-def test_fit_on_four_replicas_matches_the_stock_layer_on_one_device(mirrored, reference):
+def test_fit_on_four_replicas_matches_the_stock_layer_on_one_device(
+    mirrored, as_on_gpus, reference
+):
     with mirrored(4).scope():
         model = trained(small_model(sync()))
     assert_same_weights(model, reference)
@@ -117,6 +119,25 @@ def test_an_overflow_under_loss_scaling_spoils_nothing(mirrored):
     second.compile(keras.optimizers.SGD(0.1), "mse")
     second.train_on_batch(x[4:], y[4:])
     assert_same_weights(model, second, 2e-3)
+
+
+def test_fit_on_images_of_changing_sizes_matches_the_stock_layer_on_one_device(mirrored):
+    rng = np.random.default_rng(0)
+    batches = [rng.normal(3, 2, (2, 2, *size, 2)).astype("f4") for size in [(3, 3), (5, 7), (4, 9)]]
+    spec = (tf.TensorSpec((None, None, None, 2)),) * 2
+    data = tf.data.Dataset.from_generator(lambda: map(tuple, batches), output_signature=spec)
+
+    def fitted(norm):
+        kernel = keras.initializers.HeNormal(seed=1)
+        convolution = keras.layers.Conv2D(2, 3, padding="same", kernel_initializer=kernel)
+        model = keras.Sequential([keras.Input((None, None, 2)), convolution, norm(momentum=0.5)])
+        model.compile(keras.optimizers.SGD(0.05), "mse")
+        model.fit(data, verbose=0)
+        return model
+
+    with mirrored(2).scope():
+        model = fitted(sn.SyncBatchNormalization)
+    assert_same_weights(model, fitted(stock_batch_norm))
 
 
 def test_a_subclassed_model_builds_during_fit(mirrored):

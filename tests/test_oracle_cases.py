@@ -1,12 +1,22 @@
 """The shared cases in one process: MirroredStrategy, and one device compiled whole."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
+from tests.cases import (
+    Case,
+    assert_close,
+    cases,
+    find,
+    run_on_strategy,
+    step,
+    step_with_unknown_sizes,
+)
 from tests.helpers import stock_batch_norm
 
 
@@ -36,9 +46,29 @@ def test_islands_match_the_oracle(mirrored, case):
     check(mirrored, case, tf.function)
 
 
-@pytest.mark.parametrize("name", ["even", "far_from_zero", "groups_of_2_nan"])
-def test_islands_match_the_oracle_on_four_replicas(mirrored, name):
-    check(mirrored, find(name, 4), tf.function)
+@pytest.mark.once
+@each_case(2)
+def test_islands_match_the_oracle_with_unknown_sizes(mirrored, case):
+    check(mirrored, case, tf.function, step=step_with_unknown_sizes)
+
+
+@pytest.mark.once
+@each_case(4)
+def test_the_all_reduce_route_matches_the_oracle(mirrored, as_on_gpus, case):
+    check(mirrored, case)
+
+
+@pytest.mark.parametrize("name", ["uneven_batches", "far_from_zero", "groups_of_2_nan"])
+def test_the_all_reduce_route_matches_the_oracle_as_fit_traces_it(mirrored, as_on_gpus, name):
+    traced = []
+
+    def wrap(run):
+        traced.append(tf.function(run))
+        return lambda values: (traced.append(values), traced[0](values))[1]
+
+    check(mirrored, find(name, 4), wrap, step=functools.partial(step_with_unknown_sizes, axes=[0]))
+    graph = traced[0].get_concrete_function(traced[1]).graph
+    assert [op.type for op in graph.get_operations()].count("CollectiveReduceV2") == 2 * 4
 
 
 @pytest.mark.once

@@ -1,5 +1,6 @@
 """What users saved or wrote against a release keeps working."""
 
+import importlib
 import inspect
 import json
 from pathlib import Path
@@ -112,6 +113,20 @@ def test_the_public_signatures(name):
         parameters = inspect.signature(target).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [
+        ("batch_norm", "BatchNormalization", sn.SyncBatchNormalization),
+        ("group_norm", "GroupNormalization", sn.GroupNormalization),
+        *((name, name, getattr(sn, name)) for name in ("convert", "profile", "recalibrate")),
+        ("backends.communicator", "Communicator", sn.Communicator),
+    ],
+)
+def test_released_modules_can_still_be_imported(module, name, value):
+    assert getattr(importlib.import_module(f"tf_syncnorm.{module}"), name) is value
+    assert all(callable(getattr(sn, public)) for public in set(sn.__all__) - {"ops"})
 
 
 def test_the_fields_of_a_report():

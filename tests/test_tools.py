@@ -14,7 +14,8 @@ pytestmark = pytest.mark.once
 
 def test_the_hardware_check_passes_and_can_fail(mirrored, capsys, monkeypatch):
     assert check_hardware.check(mirrored(2), lambda name: name == "even") == []
-    assert capsys.readouterr().out == "tf.function: 1 of 1 cases pass\neager: 1 of 1 cases pass\n"
+    modes = ("tf.function", "unknown sizes", "eager")
+    assert capsys.readouterr().out == "".join(f"{mode}: 1 of 1 cases pass\n" for mode in modes)
 
     monkeypatch.setattr(check_hardware, "modes", lambda _: {"local": {"synchronized": False}})
     (failure,) = check_hardware.check(mirrored(2), lambda name: name == "even")
@@ -22,8 +23,15 @@ def test_the_hardware_check_passes_and_can_fail(mirrored, capsys, monkeypatch):
 
 
 def test_the_layer_benchmark_times_each_layer(mirrored):
-    table = report.layer_table([layer.compare(mirrored(2), (2, 3, 3, 4), -1, "float32")])
-    assert table.startswith("| Shape; ms | Ours | Keras 3 | Keras 3 sync |")
+    rows = (
+        layer.compare(mirrored(2), (2, 3, 3, 4), -1, "float32"),
+        layer.compare_sizes((2, 3, 3, 4), "float32"),
+    )
+    assert [list(row["times"]) for row in rows] == [
+        ["ours", "keras", "keras_sync", "ours_all_reduce"],
+        ["ours", "ours_uncompiled", "keras_sync"],
+    ]
+    assert all(0 < t["q1"] <= t["ms"] <= t["q3"] for row in rows for t in row["times"].values())
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm.core import frames
+
 Axis = int | Sequence[int]
 
 
@@ -98,8 +100,9 @@ def align_mask(mask: Any, x: tf.Tensor, channels: tuple[int, ...]) -> tf.Tensor 
             f"`mask` must have the shape {tuple(wanted)}, or broadcast to it, for an input of "
             f"shape {x.shape}. Received: mask.shape={mask.shape}"
         )
-    mask = tf.broadcast_to(tf.cast(mask, tf.bool), tf.gather(tf.shape(x), others))
-    mask = tf.ensure_shape(mask, wanted)
+    sizes = frames.sizes(x)
+    mask = tf.broadcast_to(tf.cast(mask, tf.bool), [sizes[a] for a in others])
+    mask.set_shape(wanted)
     for axis in channels:
         mask = tf.expand_dims(mask, axis)
     return mask

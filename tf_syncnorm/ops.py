@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_syncnorm import arguments, backends
 from tf_syncnorm.arguments import Axis
-from tf_syncnorm.core import passes
-from tf_syncnorm.core.kernels import Axes, Moments
+from tf_syncnorm.core import context, passes
+from tf_syncnorm.core.statistics import Axes, Moments
 
 __all__ = ["batch_norm", "moments"]
 
@@ -42,8 +42,9 @@ def moments(
         name: Identifies the collective. It must be the same on every replica.
     """
     x, channels, mask = _prepare(x, axis, mask)
-    batch = backends.resolve(backend, replicas_per_group, name)
-    return _mean_and_variance(passes.measure(x, mask, channels, batch), batch.axes(x, channels))
+    batch = backends.resolve(backend, replicas_per_group, name, x.dtype)
+    found = passes.normalize(x, mask, channels, batch, context.current(), epsilon=None)
+    return _mean_and_variance(found.moments)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -78,9 +79,11 @@ def batch_norm(
                 f"Received: {label}.shape={shape}"
             )
     epsilon = arguments.check_epsilon(epsilon)
-    batch = backends.resolve(backend, replicas_per_group, name)
-    y, used, _ = passes.normalize(x, gamma, beta, mask, channels, epsilon, batch)
-    return y, *_mean_and_variance(used, batch.axes(x, channels))
+    batch = backends.resolve(backend, replicas_per_group, name, x.dtype)
+    found = passes.normalize(
+        x, mask, channels, batch, context.current(), epsilon=epsilon, gamma=gamma, beta=beta
+    )
+    return found.y, *_mean_and_variance(found.moments)
 
 
 def _prepare(x: Any, axis: Axis, mask: Any) -> tuple[tf.Tensor, Axes, tf.Tensor | None]:
@@ -91,5 +94,6 @@ def _prepare(x: Any, axis: Axis, mask: Any) -> tuple[tf.Tensor, Axes, tf.Tensor 
     return x, channels, arguments.align_mask(mask, x, channels)
 
 
-def _mean_and_variance(found: Moments, axes: Axes) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.squeeze(found.mean + found.residual, axes), tf.squeeze(found.variance, axes)
+def _mean_and_variance(stack: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    found = Moments.unstack(stack)
+    return found.mean + found.residual, found.variance

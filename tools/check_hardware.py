@@ -1,6 +1,6 @@
 """Runs the oracle cases and the layer benchmark on this machine's GPUs, or on a TPU.
 
-python -m tools.check_hardware [--tpu NAME]
+python -m tools.check_hardware [--tpu NAME] [--full]
 """
 
 import argparse
@@ -10,13 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tests.cases import cases, run_on_strategy, step
-from tools.bench import layer, report, timing
+from tests.cases import cases, run_on_strategy, step, step_with_unknown_sizes
+from tools.bench import accelerator, layer, report, timing
 
 
 def connect(tpu: str | None) -> tf.distribute.Strategy:
     if tpu is None:
-        count = len(tf.config.list_physical_devices("GPU")) or 2
+        count = max(len(tf.config.list_physical_devices("GPU")), 2)
         return tf.distribute.MirroredStrategy(timing.devices(count))
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu)
     tf.config.experimental_connect_to_cluster(resolver)
@@ -28,6 +28,7 @@ def modes(strategy: tf.distribute.Strategy) -> dict[str, dict[str, Any]]:
     """The ways to run a step on `strategy`, as arguments of `run_on_strategy`."""
     found: dict[str, dict[str, Any]] = {"tf.function": {"wrap": tf.function}}
     if not isinstance(strategy, tf.distribute.TPUStrategy):
+        found["unknown sizes"] = {"wrap": tf.function, "step": step_with_unknown_sizes}
         found["eager"] = {}
         if "GPU" in strategy.extended.worker_devices[0]:
             compiled = tf.function(step, jit_compile=True)
@@ -60,6 +61,8 @@ def main() -> None:
     parser.add_argument("--tpu", help="the TPU's name; 'local' on a TPU VM")
     parser.add_argument("--only", default="", help="run the cases with this in their name")
     parser.add_argument("--no-benchmark", action="store_true")
+    parser.add_argument("--full", action="store_true", help="add cuDNN, PyTorch and ResNet-50")
+    parser.add_argument("--side", type=int, default=512, help="of ResNet-50's images, with --full")
     flags = parser.parse_args()
     strategy = connect(flags.tpu)
     devices = strategy.extended.worker_devices
@@ -68,10 +71,12 @@ def main() -> None:
     # A TPU has no float64.
     failures = check(strategy, lambda n: flags.only in n and not (flags.tpu and "float64" in n))
     print(*failures, sep="\n", flush=True)
-    if not flags.no_benchmark:
-        print(
-            report.layer_table([layer.compare(strategy, s, -1, "float32") for s in timing.SHAPES])
-        )
+    if flags.full and not flags.no_benchmark:
+        for title, table in accelerator.tables(strategy, flags.side):
+            print(f"\n{title}\n\n{table}", flush=True)
+    elif not flags.no_benchmark:
+        rows = [layer.compare(strategy, shape, -1, "float32") for shape in timing.SHAPES]
+        print(report.layer_table(rows))
     sys.exit(bool(failures))
 
 

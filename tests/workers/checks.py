@@ -120,6 +120,48 @@ def second_derivatives_in_groups(world):
     second_derivative(f"groups_of_{world.size // 2}", eager, world)
 
 
+def jacobians_and_forward_mode(world):
+    """Row i of a Jacobian is the gradient of the sum, over the ranks, of their outputs i."""
+    case = find("even", world.size)
+    layer = case.layer(backend=world.backend)
+    x, dy = case.inputs(world.rank)
+
+    def normalize(x):
+        return layer(x, training=True)
+
+    def from_jacobian(f):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = f(x)
+        return tape.jacobian(y, x)
+
+    def pushed(f):
+        with tf.autodiff.ForwardAccumulator(x, dy) as accumulator:
+            y = f(x)
+        return accumulator.jvp(y)
+
+    def oracle_of(key, xs, dys):
+        shards, _ = oracle.batch_norm(xs, dys, case.masks, *case.weights[:2])
+        return shards[world.rank][key]
+
+    rows = np.eye(24).reshape(24, *x.shape)
+    rows = np.reshape(
+        [oracle_of("dx", case.xs, [row] * world.size) for row in rows], x.shape + x.shape
+    )
+    ends = [
+        [a + h * b.astype("f8") for a, b in zip(case.xs, case.dys, strict=True)]
+        for h in (1e-4, -1e-4)
+    ]
+    slope = (oracle_of("y", ends[0], case.dys) - oracle_of("y", ends[1], case.dys)) / 2e-4
+    got = [
+        from_jacobian(normalize),
+        from_jacobian(tf.function(normalize)),
+        tf.function(from_jacobian)(normalize),
+        pushed(normalize),
+    ]
+    assert_close(dict(enumerate(got)), dict(enumerate([rows] * 3 + [slope])))
+
+
 def five_maps(world, differentiate):
     """One layer on five maps of one shape, so that a mix-up would raise no error."""
     case = find("even", world.size)

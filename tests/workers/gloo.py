@@ -180,6 +180,7 @@ FOUR = {}
 if checks.ONCE:
     TWO |= checks.named(
         checks.second_derivatives_in_a_function,
+        checks.jacobians_and_forward_mode,
         checks.a_layer_called_five_times_in_a_step,
         checks.a_layer_in_a_while_loop,
         checks.one_rank_retraces_or_runs_eagerly,

@@ -34,7 +34,7 @@ CUSTOM = (
     checks.named(the_example_prints_the_joint_statistics, a_compiled_step_is_an_error)
     | ORACLE
     | checks.SHARED
-    | checks.named(checks.a_layer_in_a_while_loop)
+    | checks.named(checks.a_layer_in_a_while_loop, checks.jacobians_and_forward_mode)
 )
 HOROVOD = {
     f"horovod-{name}": check

@@ -1,6 +1,6 @@
-"""The only package that knows Keras 2 from Keras 3, and their private corners.
+"""The only package that knows Keras 2 from Keras 3, and the private corners of TensorFlow.
 
-This file checks the versions and serves the layers. The others serve the model tools.
+This file checks the versions, and tells the layers what they need to know about Keras.
 """
 
 import inspect
@@ -67,9 +67,6 @@ UNAGGREGATED: dict[str, Any] = (
     }
 )
 
-# Keras 2's fused inference kernel takes only some axes and layouts.
-BATCH_NORM_DEFAULTS: dict[str, Any] = {} if KERAS_3 else {"fused": False}
-
 # Keras 2 would round GroupNormalization's gamma and beta to the compute dtype.
 NO_AUTOCAST: dict[str, Any] = {"autocast" if KERAS_3 else "experimental_autocast": False}
 
@@ -79,6 +76,12 @@ RENORM = (
     not KERAS_3
     or "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
 )
+
+
+def limit_fusing(layer: Any, channels: tuple[int, ...], rank: int) -> None:
+    """Keras 2 fails to build where it expected its fused kernel to fit, and it does not."""
+    if not KERAS_3 and layer.fused is None and channels not in ((1,), (rank - 1,)):
+        layer.fused = False
 
 
 def tf_variable(weight: Any) -> tf.Variable:
@@ -101,28 +104,3 @@ def exporting() -> bool:
         return False
     engine = inspect.getmodule(keras.layers.Layer)
     return bool(engine.base_layer_utils.call_context().saving)  # type: ignore[union-attr]
-
-
-def recomputing() -> bool:
-    """Whether `tf.recompute_grad` is repeating a forward pass. It sets no flag."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "inner_recompute_grad":
-        frame = frame.f_back
-    return frame is not None
-
-
-def recording() -> bool:
-    """Whether a gradient tape is open."""
-    from tensorflow.python.eager import record
-
-    return bool(record.could_possibly_record())
-
-
-def in_xla() -> bool:
-    """Whether the caller is being traced for XLA, by `jit_compile=True` or for a TPU."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def all_reduces_in_xla(strategy: tf.distribute.Strategy) -> bool:
-    """Whether `strategy`, here and now, emits an all-reduce that XLA really performs."""
-    return not strategy.extended._use_merge_call()

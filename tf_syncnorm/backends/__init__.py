@@ -1,5 +1,6 @@
 """Chooses, at each call, what a layer synchronises with."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -42,49 +43,83 @@ def check_backend(backend: Any) -> None:
         )
 
 
-def may_compile(backend: str) -> bool:
-    """False if the collectives of `backend` are certain to be beyond XLA."""
-    return backend == "strategy" or (backend == "auto" and not horovod.running())
+class Route(enum.Enum):
+    """What carries a layer's messages."""
+
+    ALONE = enum.auto()
+    STRATEGY = enum.auto()
+    TPU = enum.auto()
+    HOROVOD = enum.auto()
+    REGISTERED = enum.auto()
 
 
-def count_replicas(backend: str, distribution: tf.distribute.Strategy) -> int:
-    """How many replicas `backend` would join under `distribution`, or 1 if that is not known."""
-    check_backend(backend)
-    if backend in _factories:
-        return int(tf.get_static_value(_create(backend).size) or 1)
-    size, hvd = distribution.num_replicas_in_sync, horovod.running()
-    return int(hvd.size() if hvd and size == 1 and backend != "strategy" else size)
+def choose(backend: str, distribution: tf.distribute.Strategy | None) -> Route:
+    """What `backend` means for a layer that runs under `distribution`, or under no strategy."""
+    if backend not in BUILT_IN:
+        return Route.REGISTERED
+    hvd = horovod.running() if backend == "auto" else None
+    if distribution is None or distribution.num_replicas_in_sync == 1:
+        return Route.HOROVOD if hvd or backend == "horovod" else Route.ALONE
+    if backend == "horovod" or (hvd and hvd.size() > 1):
+        raise RuntimeError(
+            f"The layer runs on {distribution.num_replicas_in_sync} strategy replicas inside a "
+            "Horovod rank, and cannot synchronise across both. Start one rank for each device "
+            "with no strategy, or pass backend='strategy' to synchronise within each rank only. "
+            f"Received: backend={backend!r}"
+        )
+    return Route.TPU if isinstance(distribution, TPU_STRATEGIES) else Route.STRATEGY
 
 
-def resolve(backend: str, replicas_per_group: int | None, name: str) -> Batch:
+def resolve(backend: str, replicas_per_group: int | None, name: str, dtype: tf.DType) -> Batch:
     """The batch that this replica belongs to. `name` identifies the caller on all replicas."""
     check_backend(backend)
     per_group = check_count("replicas_per_group", replicas_per_group)
-    if backend in _factories:
-        return OrderedReplicas(_create(backend), per_group)
-
-    context = strategy.replica_context()
-    hvd = horovod.running()
-    if context and (backend == "horovod" or (backend == "auto" and hvd and hvd.size() > 1)):
-        raise RuntimeError(
-            f"'{name}' runs on {context.num_replicas_in_sync} strategy replicas inside a Horovod "
-            "rank, and cannot synchronise across both. Start one rank for each device with no "
-            "strategy, or pass backend='strategy' to synchronise within each rank only. "
-            f"Received: backend={backend!r}"
-        )
-    if context and isinstance(context.strategy, TPU_STRATEGIES):
-        return TPUReplicas(context.num_replicas_in_sync, per_group)
-    if context:
-        return Replicas(strategy.StrategyCommunicator(context, name), per_group)
-    if backend == "horovod" or (backend == "auto" and hvd):
+    context = strategy.replica_context() if backend in BUILT_IN else None
+    route = choose(backend, context and context.strategy)
+    if route is Route.REGISTERED:
+        return OrderedReplicas(_create(backend), per_group, dtype)
+    if route is Route.HOROVOD:
         communicator = horovod.HorovodCommunicator(name)
         check_groups(communicator.hvd.size(), per_group)
-        return OrderedReplicas(communicator, per_group)
+        return OrderedReplicas(communicator, per_group, dtype)
+    if context and route is Route.TPU:
+        return TPUReplicas(context.num_replicas_in_sync, per_group)
+    if context:
+        return Replicas(strategy.StrategyCommunicator(context, name), per_group, dtype)
     if backend == "auto":
         horovod.check_not_forgotten()
     # Outside `strategy.run` the tensor at hand is the whole batch.
     check_groups(tf.distribute.get_strategy().num_replicas_in_sync, per_group)
     return Batch()
+
+
+def rehearse(
+    backend: str,
+    per_group: int | None,
+    dtype: tf.DType,
+    distribution: tf.distribute.Strategy,
+    sent: list[tf.Tensor],
+) -> Batch:
+    """As `resolve` inside `distribution.run`, but the messages only join the list `sent`."""
+    check_backend(backend)
+    route, size = choose(backend, distribution), distribution.num_replicas_in_sync
+    if route is Route.TPU:
+        return TPUReplicas(size, per_group, lambda t, _: _Rehearsal(size, sent).all_sum(t))
+    if route is Route.REGISTERED:
+        size = int(tf.get_static_value(_create(backend).size) or 1)
+    elif route is Route.HOROVOD and (hvd := horovod.running()):
+        size = hvd.size()
+    # On one device, show what several replicas would send as one group.
+    return Replicas(_Rehearsal(size if size > 1 else per_group or 2, sent), per_group, dtype)
+
+
+class _Rehearsal(Communicator):
+    def __init__(self, size: int, sent: list[tf.Tensor]) -> None:
+        self.size, self.rank, self.sent = size, 0, sent
+
+    def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        self.sent.append(tensor)
+        return tensor
 
 
 def _create(backend: str) -> Communicator:

@@ -10,7 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import in_xla
+from tf_syncnorm._compat import gradients
+from tf_syncnorm._compat.tracing import in_xla
 from tf_syncnorm.backends.communicator import Communicator
 
 _INIT = "Run `import horovod.tensorflow as hvd; hvd.init()` before the first training step."
@@ -79,13 +80,10 @@ class HorovodCommunicator(Communicator):
         return self.hvd.rank_op()
 
     def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        # The stack's height tells a forward message from a backward one.
         # `hvd.elastic.run` recovers only from an error that says "HorovodAllreduce". Any
         # other it swallows, and training ends as if it were complete.
-        name = f"HorovodAllreduce_syncnorm_{self.name}_{tensor.shape[0]}"
-        # Flat, because a rank that knows `size` drops the axis of a table with one row.
-        total = _named_all_sum(name, tensor.dtype)(tf.reshape(tensor, [-1]))
-        return tf.reshape(total, tf.shape(tensor))
+        name = f"HorovodAllreduce_syncnorm_{self.name}_{tensor.dtype.name}"
+        return _named_all_sum(name, tensor.dtype)(tensor)
 
 
 @functools.cache
@@ -93,6 +91,8 @@ def _named_all_sum(name: str, dtype: tf.DType) -> Any:
     """Horovod pairs messages by op name. In a graph of its own the op keeps `name`, whether
     a rank runs eagerly, in a `tf.function`, or in a retraced one."""
     hvd = require()
+    # Or `tape.jacobian` would send its rows at once, all under one name.
+    gradients.vectorize_elementwise("HorovodAllreduce")
 
     def all_sum(tensor: tf.Tensor) -> tf.Tensor:
         # Horovod's op is stateless. Between two stateful ones it runs in program order, so

@@ -1,15 +1,21 @@
 """Turns a communicator into batches: all replicas as one, or runs of k replicas."""
 
 import weakref
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tf_syncnorm._compat.gradients import attach
 from tf_syncnorm.arguments import divisors
+from tf_syncnorm.backends import codecs
 from tf_syncnorm.backends.communicator import Communicator
-from tf_syncnorm.core import kernels
-from tf_syncnorm.core.kernels import Moments
+from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.passes import Batch
+
+_LOST = (
+    "a synchronised layer cannot be differentiated from outside `tf.vectorized_map`, or in a "
+    "loaded graph. Open the tape inside the mapped function, or use `tf.map_fn`."
+)
 
 
 def check_groups(size: int | tf.Tensor, per_group: int | None) -> None:
@@ -28,66 +34,35 @@ def check_groups(size: int | tf.Tensor, per_group: int | None) -> None:
 
 
 class Replicas(Batch):
-    """One all-reduce each way, with or without groups.
+    """One all-reduce each way, with or without groups."""
 
-    With groups, the message is a table in which each group adds to a row of its own. All
-    replicas then see every group, so their moving statistics agree at no further cost.
-    """
-
-    def __init__(self, communicator: Communicator, per_group: int | None) -> None:
+    def __init__(self, communicator: Communicator, per_group: int | None, dtype: tf.DType) -> None:
         self.communicator = communicator
-        self.per_group = per_group
         if per_group is not None:
-            size = communicator.size
-            check_groups(size, per_group)
-            if tf.get_static_value(size) == per_group:
-                self.per_group = None
+            check_groups(communicator.size, per_group)
+            per_group = None if tf.get_static_value(communicator.size) == per_group else per_group
+        self.codec = codecs.Rows() if dtype == tf.float64 else codecs.Sums()
+        if dtype == tf.float64:
+            self.seat = tf.reshape(self._row(1), [-1, per_group] if per_group else [1, -1])
+        elif per_group:
+            self.seat = self._row(per_group)
 
-    def takes_sums(self, x: tf.Tensor) -> bool:
-        return bool(x.dtype != tf.float64)
+    def merge(self, message: tf.Tensor, context: Context) -> tf.Tensor:
+        return self.sum(message, context)
 
-    def merge(self, measured: Any) -> tuple[Any, Moments | None]:
-        if isinstance(measured, Moments):
-            groups = self._pool_rows(measured)
-        elif self.per_group is None:
-            return self._all_sum(measured), None
-        else:
-            groups = kernels.from_sums(self._table(measured, self.per_group))
-        index = 0 if self.per_group is None else self.communicator.rank // self.per_group
-        own = Moments(*(tf.gather(t, index) for t in groups))
-        own = tf.nest.map_structure(lambda t: tf.ensure_shape(t, groups.mean.shape[1:]), own)
-        if self.per_group is None:
-            return own, None
-        return own, kernels.average(groups, lambda t: tf.reduce_sum(t, 1))
+    def sum(self, message: tf.Tensor, context: Context) -> tf.Tensor:
+        def forward() -> list[tf.Tensor]:
+            # Where our gradient is lost, the collective's own would be missing or unordered.
+            return [tf.raw_ops.PreventGradient(input=self._all_sum(message), message=_LOST)]
 
-    def sum(self, values: tf.Tensor) -> tf.Tensor:
-        @tf.custom_gradient
-        def group_sum(values: tf.Tensor) -> Any:
-            values = tf.stop_gradient(values)
-            if self.per_group is None:
-                return self._all_sum(values), self.sum
-            table = self._table(values, self.per_group)
-            return tf.gather(table, self.communicator.rank // self.per_group, axis=1), self.sum
+        return attach(forward, [message], lambda _, dy: [self.sum(dy[0], context)])[0]
 
-        return group_sum(values)
-
-    def _pool_rows(self, local: Moments) -> Moments:
-        """Nothing is wider than float64, so each replica sends its moments in its own row."""
-        table = self._table(tf.stack(local), 1)
-        members = self.per_group or self.communicator.size
-        table = tf.reshape(table, [4, -1, members, *local.mean.shape])
-        pooled = kernels.pool(
-            Moments(*tf.unstack(table)), lambda t: tf.reduce_sum(t, 2, keepdims=True)
-        )
-        return Moments(*(tf.squeeze(t, 1) for t in pooled))
-
-    def _table(self, values: tf.Tensor, per_row: int) -> tf.Tensor:
-        """Sums `values`, a stack, over each run of `per_row` replicas. Rows are axis 1."""
-        rows = tf.range(self.communicator.size // per_row)
-        own = tf.equal(rows, self.communicator.rank // per_row)
-        own = tf.reshape(own, [1, -1] + [1] * (values.shape.rank - 1))
-        # Selecting, where multiplying by zero would hand a NaN to the other groups.
-        return self._all_sum(tf.where(own, values[:, None], tf.zeros([], values.dtype)))
+    def _row(self, per_row: int) -> tf.Tensor:
+        """A boolean for each run of `per_row` replicas, which is true for this replica's."""
+        size, rank = self.communicator.size, self.communicator.rank
+        if (known := tf.get_static_value(size)) and (own := tf.get_static_value(rank)) is not None:
+            return tf.constant(np.arange(known // per_row) == own // per_row)
+        return tf.equal(tf.range(0, size, per_row), rank - rank % per_row)
 
     def _all_sum(self, values: tf.Tensor) -> tf.Tensor:
         total = tf.convert_to_tensor(self.communicator.all_sum(values))

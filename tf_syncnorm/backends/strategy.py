@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat
+from tf_syncnorm._compat import tracing
 from tf_syncnorm.backends.communicator import Communicator
 
 _PARAMETER_SERVERS = (
@@ -38,14 +38,21 @@ class StrategyCommunicator(Communicator):
 
     def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
         strategy = self.context.strategy
-        if not _compat.in_xla():
+        if tracing.vectorizing():
+            raise RuntimeError(
+                f"'{self.name}' cannot synchronise inside `tf.vectorized_map` or `tape.jacobian` "
+                "under a strategy, because each replica vectorises alone. Use a Python loop; for "
+                "a Jacobian, call `tape.gradient` once for each row, on a persistent tape."
+            )
+        if not tracing.in_xla():
             parts = self._meet(tensor)
-            if len(parts) == self.size and all(map(_is_cpu, strategy.extended.worker_devices)):
-                # These replicas share memory. A ring would cost more than a small layer.
+            if shares_memory(strategy):
+                # A ring would cost more than a small layer. `add_n` may change its order of
+                # addition from one replica to the next, and so their last bits.
                 return tf.reduce_sum(tf.stack(parts), 0)
             if len(parts) < self.size and tensor.dtype == tf.float64:
                 return self._signed_sum(tensor)
-        elif not _compat.all_reduces_in_xla(strategy):
+        elif not tracing.all_reduces_in_xla(strategy):
             raise RuntimeError(
                 f"'{self.name}' cannot synchronise inside a `jit_compile=True` step: under "
                 f"{type(strategy).__name__}, XLA can all-reduce on GPUs only. Use "
@@ -96,8 +103,10 @@ def _collect(strategy: tf.distribute.Strategy, arrival: Any) -> Any:
     return strategy.experimental_local_results(arrival)
 
 
-def _is_cpu(device: str) -> bool:
-    return bool(tf.DeviceSpec.from_string(device).device_type == "CPU")
+def shares_memory(strategy: tf.distribute.Strategy) -> bool:
+    """Whether all replicas are logical CPUs of this process."""
+    kinds = [tf.DeviceSpec.from_string(d).device_type for d in strategy.extended.worker_devices]
+    return bool(kinds == ["CPU"] * strategy.num_replicas_in_sync)
 
 
 def check_variable(variable: tf.Variable, name: str) -> None:

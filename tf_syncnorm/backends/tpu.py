@@ -1,15 +1,32 @@
 """TPUStrategy: native replica groups, and no float64."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import tensorflow as tf
 
 from tf_syncnorm.backends.replicas import check_groups
-from tf_syncnorm.core import kernels
-from tf_syncnorm.core.kernels import Moments
+from tf_syncnorm.core import statistics
+from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.passes import Batch
+from tf_syncnorm.core.statistics import Codec, Moments
 
 TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
+
+# Adds a tensor within each of the groups of replicas.
+GroupSum = Callable[[tf.Tensor, list[list[int]]], tf.Tensor]
+
+
+def _cross_replica_sum(values: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:
+    return tf.raw_ops.CrossReplicaSum(input=values, group_assignment=groups)
+
+
+@dataclass(frozen=True)
+class _Merged(Codec):
+    def decode(
+        self, message: tf.Tensor, shape: list[int], seat: tf.Tensor | None, context: Context
+    ) -> tuple[Moments, Moments]:
+        return Moments.unstack(message[0]), Moments.unstack(message[1])
 
 
 class TPUReplicas(Batch):
@@ -18,22 +35,21 @@ class TPUReplicas(Batch):
     Nothing here uses the replica id, which need not match XLA's own numbering.
     """
 
-    def __init__(self, size: int, per_group: int | None) -> None:
+    codec = _Merged()
+
+    def __init__(self, size: int, per_group: int | None, add: GroupSum = _cross_replica_sum):
         check_groups(size, per_group)
         step = per_group or size
-        self.everyone = [list(range(size))]
+        self.add, self.everyone = add, [list(range(size))]
         self.groups = [list(range(first, first + step)) for first in range(0, size, step)]
 
-    def merge(self, measured: Any) -> tuple[Any, Moments | None]:
-        own = kernels.pool(measured, self.sum)
-        if len(self.groups) == 1:
-            return own, None
-        # Each group counts k times over, which leaves the average as it is.
-        return own, kernels.average(own, lambda t: _cross_replica_sum(t, self.everyone))
+    def merge(self, message: tf.Tensor, context: Context) -> tf.Tensor:
+        parts = Moments.unstack(message)
+        own = overall = statistics.pool(parts, lambda t: self.sum(t, context), context)
+        if len(self.groups) > 1:
+            # Each group counts k times over, which leaves the average as it is.
+            overall = statistics.average(own, lambda t: self.add(t, self.everyone))
+        return tf.stack([tf.stack(own), tf.stack(overall)])
 
-    def sum(self, values: tf.Tensor) -> tf.Tensor:
-        return _cross_replica_sum(values, self.groups)
-
-
-def _cross_replica_sum(values: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:
-    return tf.raw_ops.CrossReplicaSum(input=values, group_assignment=groups)
+    def sum(self, message: tf.Tensor, context: Context) -> tf.Tensor:
+        return self.add(message, self.groups)

@@ -1,201 +1,228 @@
-"""The maths, as pure functions. Nothing here knows of Keras or of replicas.
+"""The four steps of a training pass, as pure functions of a plan and some tensors.
 
-`axes` are the axes of `x` that statistics run over. Statistics, gamma, beta and the mask
-all have the rank of `x` and broadcast against it.
+`x`, `dy` and the mask have one rank, and come in the same pieces. XLA joins those inside its
+element-wise loops, with no copy. Statistics lack the axes that they run over, and pass from
+ one kernel to the next as a stack of `Moments`. Gamma and beta keep their own shape.
 
-A value that is subtracted from the data passes a `fence`, or XLA could round it differently
+A value that is subtracted from the data passes a fence, or XLA could round it differently
 in each place that uses it. So do coefficients, or XLA would work them out for every element.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import in_xla
-from tf_syncnorm.core.islands import fence, in_island, is_portable, island
+from tf_syncnorm.core.context import Context
+from tf_syncnorm.core.frames import Pieces
+from tf_syncnorm.core.statistics import (
+    Axes,
+    Codec,
+    Moments,
+    dtype_for,
+    kept,
+    non_negative,
+    per_element,
+)
 
-Axes = tuple[int, ...]
-Total = Callable[[tf.Tensor], tf.Tensor]
+Maybe: TypeAlias = tf.Tensor | None
 
 
-class Moments(NamedTuple):
-    """Statistics of some elements, all of one shape; zeros if there are no elements.
+@dataclass(frozen=True)
+class Plan:
+    """All that the kernels know beside their tensors.
 
-    The true mean is `mean + residual`. Far from zero, one float32 would misplace it by a
-    visible share of the standard deviation.
+    Attributes:
+        axes: The axes of `x` that statistics run over.
+        channels: The axes of `x` that gamma and beta run over.
+        padded: Those of `axes` that may end in zeros which do not count.
+        epsilon: None if only the statistics are wanted, and no output.
+        follow: Returns new moving statistics, given the batch's moments and the old ones.
     """
 
-    count: tf.Tensor
-    mean: tf.Tensor
-    residual: tf.Tensor
-    variance: tf.Tensor
+    context: Context
+    codec: Codec
+    axes: Axes
+    channels: Axes
+    padded: Axes
+    epsilon: float | None
+    follow: Callable[..., Any] | None
 
 
-def statistics_dtype(x: tf.Tensor) -> tf.DType:
-    return tf.float64 if x.dtype == tf.float64 else tf.float32
-
-
-def to_sums(moments: Moments) -> tf.Tensor:
-    """n, Σx and Σx², stacked. They add up across replicas, and float64 keeps the variance."""
-    count, mean, residual, variance = (tf.cast(t, tf.float64) for t in moments)
-    mean += residual
-    return tf.stack([count, count * mean, count * (variance + mean * mean)])
-
-
-def from_sums(sums: tf.Tensor) -> Moments:
-    count, first, second = tf.unstack(sums)
-    mean = _per_element(first, count)
-    variance = _non_negative(_per_element(second, count) - mean * mean)
-    rounded = fence(tf.cast(mean, tf.float32))
-    residual = mean - tf.cast(rounded, tf.float64)
-    return Moments(*(tf.cast(t, tf.float32) for t in (count, rounded, residual, variance)))
-
-
-def pool(parts: Moments, total: Total) -> Moments:
-    """Merges moments with no wider type. `total` adds a stack of values over the parts."""
-    count, weighted = tf.unstack(total(tf.stack([parts.count, parts.count * parts.mean])))
-    mean = fence(_per_element(weighted, count))
-    offset = (parts.mean - mean) + parts.residual
-    spread = parts.count * tf.stack([offset, parts.variance + offset * offset])
-    residual, second = tf.unstack(_per_element(total(spread), count))
-    return Moments(count, mean, residual, _non_negative(second - residual * residual))
-
-
-def average(parts: Moments, total: Total) -> Moments:
-    """The parts' means and variances, each averaged by count."""
-    values = [tf.ones_like(parts.count), parts.mean + parts.residual, parts.variance]
-    count, mean, variance = tf.unstack(total(parts.count * tf.stack(values)))
-    mean, variance = _per_element(mean, count), _per_element(variance, count)
-    return Moments(count, mean, tf.zeros_like(mean), variance)
-
-
-@island
-def measure(
-    x: tf.Tensor, mask: tf.Tensor | None, *, axes: Axes, as_sums: bool
-) -> Moments | tf.Tensor:
-    """The moments of `x`, in two passes that both subtract before they add."""
-    dtype = statistics_dtype(x)
+def measure(plan: Plan, x: Pieces, mask: Pieces | None, sizes: Maybe, seat: Maybe) -> tf.Tensor:
+    """The shard's moments as a message, from two passes that both subtract before they add."""
+    dtype, rank, fence = dtype_for(x[0]), x[0].shape.rank, plan.context.fence
     if mask is None:
-        count = tf.reduce_prod(tf.cast(tf.gather(tf.shape(x), tf.constant(axes, tf.int32)), dtype))
-        first = tuple(slice(1 if a in axes else None) for a in range(x.shape.rank))
-        pivot = tf.reduce_sum(tf.cast(x[first], dtype), axes, keepdims=True)
+        extent = tf.unstack(tf.cast(tf.shape(x[0]) if sizes is None else sizes, dtype), rank)
+        count = tf.reduce_prod([tf.ones([], dtype), *(extent[a] for a in plan.axes)])
+        first = tuple(slice(1 if a in plan.axes else None) for a in range(rank))
+        pivot = tf.reduce_sum(tf.cast(x[0][first], dtype), plan.axes, keepdims=True)
     else:
-        count = _sum(tf.cast(mask, dtype), axes)
-        pivot = fence(_per_element(_sum(_kept(tf.cast(x, dtype), mask), axes), count))
-    offset = _per_element(_sum(_kept(_widened(x) - pivot, mask), axes), count)
+        count = _sum(plan, (tf.cast(piece, dtype) for piece in mask))
+        data = map(kept, (tf.cast(piece, dtype) for piece in x), mask)
+        pivot = fence(per_element(_sum(plan, data), count))
+
+    def mean_of(deviations: list[tf.Tensor], squared: bool) -> tf.Tensor:
+        padded = []
+        if mask is not None:
+            deviations = list(map(kept, deviations, mask))
+        elif plan.padded:
+            *deviations, last = deviations
+            padded = [_without_padding(plan, last, squared, sizes, deviations)]
+        powers = map(tf.square, deviations) if squared else deviations
+        return per_element(_sum(plan, [*powers, *padded]), count)
+
+    offset = mean_of([_widened(plan, piece) - pivot for piece in x], squared=False)
     mean = fence(pivot + offset)
     residual = (pivot - mean) + offset
-    squares = _kept(tf.math.squared_difference(tf.cast(x, dtype), mean), mask)
-    second = _per_element(_sum(squares, axes), count)
-    variance = _non_negative(second - residual * residual)
-    moments = Moments(count + tf.zeros_like(mean), mean, residual, variance)
-    return to_sums(moments) if as_sums else moments
+    second = mean_of([tf.cast(piece, dtype) - mean for piece in x], squared=True)
+    found = count + tf.zeros_like(mean), mean, residual, non_negative(second - residual * residual)
+    return plan.codec.encode(Moments(*(_narrow(plan, t) for t in found)), seat, plan.context)
 
 
-@island
 def normalize(
-    x: tf.Tensor,
-    measured: Moments | tf.Tensor,
-    gamma: tf.Tensor,
-    beta: tf.Tensor,
-    *,
-    axes: Axes,
-    epsilon: float,
-) -> tuple[tf.Tensor, Moments]:
-    moments = as_moments(measured)
-    scale = gamma * tf.math.rsqrt(moments.variance + epsilon)
-    shift = beta - moments.residual * scale
-    y = (tf.cast(x, scale.dtype) - moments.mean) * fence(scale) + fence(shift)
-    return tf.cast(y, x.dtype), moments
+    plan: Plan, pieces: Pieces, message: tf.Tensor, seat: Maybe, gamma: Maybe, beta: Maybe, old: Any
+) -> tuple[Maybe, tf.Tensor, Any]:
+    """The output, the batch's moments, and the moving statistics that follow `old`."""
+    x = _joined(pieces)
+    own, overall = plan.codec.decode(message, _shape(plan, x), seat, plan.context)
+    new = plan.follow(overall, *old) if plan.follow else ()
+    if plan.epsilon is None:
+        return None, tf.stack(own), new
+    moments = Moments(*(_wide(plan, t) for t in own))
+    scale = _per_channel(plan, gamma, x, 1) * tf.math.rsqrt(moments.variance + plan.epsilon)
+    scale, shift = _fenced(plan, scale, _per_channel(plan, beta, x, 0) - moments.residual * scale)
+    y = (tf.cast(x, scale.dtype) - moments.mean) * scale + shift
+    return tf.cast(y, x.dtype), tf.stack(own), new
 
 
-def as_moments(measured: Moments | tf.Tensor) -> Moments:
-    return measured if isinstance(measured, Moments) else from_sums(measured)
-
-
-@island
 def statistic_gradients(
-    x: tf.Tensor,
-    dy: tf.Tensor,
-    mask: tf.Tensor | None,
-    moments: Moments,
-    gamma: tf.Tensor,
-    dmean: tf.Tensor,
-    dvariance: tf.Tensor,
-    *,
-    axes: Axes,
-    epsilon: float,
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """This shard's part in the gradients of (mean, variance), of gamma and of beta."""
-    dtype = statistics_dtype(x)
-    if mask is not None:
-        # Padding that holds NaN gets dy = 0, and 0 * NaN would still spread.
-        x = _kept(x, mask | tf.math.is_finite(x))
-    inverse = tf.math.rsqrt(moments.variance + epsilon)
-    dbeta = _sum(_widened(dy), axes)
-    centred = _sum(tf.cast(dy, dtype) * (tf.cast(x, dtype) - moments.mean), axes)
-    dgamma = (centred - moments.residual * dbeta) * inverse
-    dmean -= dbeta * gamma * inverse
-    dvariance -= 0.5 * dgamma * gamma * inverse * inverse
-    shared = [a for a, size in enumerate(gamma.shape) if size == 1]
-    return (
-        tf.stack([dmean, dvariance]),
-        tf.reduce_sum(dgamma, shared, keepdims=True),
-        tf.reduce_sum(dbeta, shared, keepdims=True),
-    )
-
-
-@island
-def input_gradient(
-    x: tf.Tensor,
-    dy: tf.Tensor | None,
-    mask: tf.Tensor | None,
-    moments: Moments,
-    gamma: tf.Tensor | None,
-    dstatistics: tf.Tensor,
-    *,
-    axes: Axes,
-    epsilon: float,
-) -> tf.Tensor:
-    """dx, from the whole batch's gradients of (mean, variance) and, if given, from dy."""
-    dtype = statistics_dtype(x)
-    dmean, dvariance = tf.unstack(_per_element(dstatistics, moments.count))
-    slope = 2 * dvariance
-    shift = dmean - moments.residual * slope
-    dx = _kept(_kept(tf.cast(x, dtype) - moments.mean, mask) * fence(slope) + fence(shift), mask)
+    plan: Plan,
+    x: Pieces,
+    dy: Pieces | None,
+    mask: Pieces | None,
+    stack: tf.Tensor,
+    dstack: tf.Tensor,
+    seat: Maybe,
+    gamma: Maybe,
+    beta: Maybe,
+) -> tuple[tf.Tensor, Maybe, Maybe]:
+    """This shard's part in the gradients of (mean, variance), as a message; of gamma; of beta."""
+    _, dmean, _, dvariance = Moments.unstack(dstack)
+    dgamma = dbeta = None
     if dy is not None:
-        dx += tf.cast(dy, dtype) * fence(gamma * tf.math.rsqrt(moments.variance + epsilon))
-    return tf.cast(dx, x.dtype)
+        dtype, moments = dtype_for(x[0]), _unpack(plan, stack)
+        if mask is not None:
+            # A masked element that holds NaN gets dy = 0, and 0 * NaN would still spread.
+            x = tuple(kept(p, m | tf.math.is_finite(p)) for p, m in zip(x, mask, strict=True))
+        inverse = tf.math.rsqrt(moments.variance + plan.epsilon)
+        scale = _per_channel(plan, gamma, x[0], 1) * inverse
+        dbeta = _sum(plan, (_widened(plan, piece) for piece in dy))
+        pairs = ((tf.cast(p, dtype) for p in pair) for pair in zip(x, dy, strict=True))
+        centred = _sum(plan, (weight * (value - moments.mean) for value, weight in pairs))
+        dgamma = (centred - moments.residual * dbeta) * inverse
+        dmean -= _narrow(plan, dbeta * scale)
+        dvariance -= _narrow(plan, 0.5 * dgamma * scale * inverse)
+    message = plan.codec.encode_gradients(tf.stack([dmean, dvariance]), seat)
+    return message, _like(plan, dgamma, gamma), _like(plan, dbeta, beta)
 
 
-def _sum(values: tf.Tensor, axes: Axes) -> tf.Tensor:
-    if in_xla():
-        return tf.reduce_sum(values, axes, keepdims=True)
+def input_gradient(
+    plan: Plan,
+    pieces: Pieces,
+    dy: Pieces | None,
+    mask: Pieces | None,
+    stack: tf.Tensor,
+    message: tf.Tensor,
+    seat: Maybe,
+    gamma: Maybe,
+) -> tf.Tensor:
+    """dx, from dy and the whole batch's gradients of (mean, variance)."""
+    x, keep = _joined(pieces), mask and _joined(mask)
+    dtype, moments = dtype_for(x), _unpack(plan, stack)
+    totals = tf.unstack(plan.codec.decode_gradients(message, _shape(plan, x), seat), 2)
+    dmean, dvariance = (per_element(_wide(plan, t), moments.count) for t in totals)
+    scale = _per_channel(plan, gamma, x, 1) * tf.math.rsqrt(moments.variance + (plan.epsilon or 1))
+    slope = 2 * dvariance
+    scale, slope, shift = _fenced(plan, scale, slope, dmean - moments.residual * slope)
+    dx = kept(kept(tf.cast(x, dtype) - moments.mean, keep) * slope + shift, keep)
+    return tf.cast(dx if dy is None else dx + tf.cast(_joined(dy), dtype) * scale, x.dtype)
+
+
+def _sum(plan: Plan, pieces: Iterable[tf.Tensor]) -> tf.Tensor:
+    if plan.context.xla:
+        return tf.add_n([tf.reduce_sum(piece, plan.axes, keepdims=True) for piece in pieces])
     # XLA adds in a tree. TensorFlow's own kernel does so only along the trailing axes, and
     # drifts when it adds many rows: so shrink the tensor first, then finish in float64.
-    trailing = [a for a in axes if set(range(a, values.shape.rank)) <= set(axes)]
-    partial = tf.reduce_sum(values, trailing or axes[-2:-1], keepdims=True)
-    partial = partial if is_portable() else tf.cast(partial, tf.float64)
-    return tf.cast(tf.reduce_sum(partial, axes, keepdims=True), values.dtype)
+    (values,) = pieces
+    trailing = [a for a in plan.axes if set(range(a, values.shape.rank)) <= set(plan.axes)]
+    partial = tf.reduce_sum(values, trailing or plan.axes[-2:-1], keepdims=True)
+    partial = partial if plan.context.portable else tf.cast(partial, tf.float64)
+    return tf.cast(tf.reduce_sum(partial, plan.axes, keepdims=True), values.dtype)
 
 
-def _widened(x: tf.Tensor) -> tf.Tensor:
+def _without_padding(
+    plan: Plan, deviations: tf.Tensor, squared: bool, sizes: tf.Tensor, before: list[tf.Tensor]
+) -> tf.Tensor:
+    """The terms to add for a tensor's last piece, which comes after the pieces `before`."""
+    real = True
+    for axis in plan.padded:
+        start = sum(tf.shape(piece)[axis] for piece in before)
+        along = [-1 if a == axis else 1 for a in range(deviations.shape.rank)]
+        real &= tf.reshape(start + tf.range(tf.shape(deviations)[axis]) < sizes[axis], along)
+    if whole := [a for a in plan.axes if a not in plan.padded]:
+        values = tf.square(deviations) if squared else deviations
+        return kept(tf.reduce_sum(values, whole, keepdims=True), real)
+    # A CPU multiplies inside its sum, but writes a selection out to memory first. So it does a
+    # factor that two sums share, which the sign prevents.
+    factor = tf.cast(real, deviations.dtype)
+    values = deviations * plan.context.fence(-factor if squared else factor)
+    return tf.square(values) if squared else values
+
+
+def _joined(pieces: Pieces) -> tf.Tensor:
+    return pieces[0] if len(pieces) == 1 else tf.concat(pieces, 0)
+
+
+def _fenced(plan: Plan, *coefficients: tf.Tensor) -> list[tf.Tensor]:
+    """As one stack, which a GPU works out in one launch."""
+    return list(tf.unstack(plan.context.fence(tf.stack(coefficients)), len(coefficients)))
+
+
+def _widened(plan: Plan, x: tf.Tensor) -> tf.Tensor:
     """A cast that no other sum shares: on a CPU, XLA writes a shared one out to memory."""
-    dtype = statistics_dtype(x)
-    if x.dtype != dtype and in_island() and not tf.config.get_visible_devices("GPU"):
-        x = fence(x)
-    return tf.cast(x, dtype)
+    dtype = dtype_for(x)
+    return tf.cast(plan.context.fence(x) if plan.context.cpu and x.dtype != dtype else x, dtype)
 
 
-def _kept(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    return values if mask is None else tf.where(mask, values, tf.zeros([], values.dtype))
+def _shape(plan: Plan, x: tf.Tensor) -> list[int]:
+    return [size for a, size in enumerate(x.shape) if a not in plan.axes]
 
 
-def _per_element(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    return total / tf.maximum(count, 1)
+def _narrow(plan: Plan, statistic: tf.Tensor) -> tf.Tensor:
+    return tf.squeeze(statistic, plan.axes) if plan.axes else statistic
 
 
-def _non_negative(value: tf.Tensor) -> tf.Tensor:
-    """Unlike `tf.maximum`, this keeps a NaN on every device."""
-    return tf.where(value < 0, tf.zeros([], value.dtype), value)
+def _wide(plan: Plan, statistic: tf.Tensor) -> tf.Tensor:
+    """`statistic`, ready to broadcast against `x`."""
+    for axis in plan.axes:
+        statistic = tf.expand_dims(statistic, axis)
+    return statistic
+
+
+def _unpack(plan: Plan, stack: tf.Tensor) -> Moments:
+    return Moments(*(_wide(plan, t) for t in Moments.unstack(stack)))
+
+
+def _per_channel(plan: Plan, weight: Maybe, x: tf.Tensor, default: float) -> tf.Tensor | float:
+    shape = [size if a in plan.channels else 1 for a, size in enumerate(x.shape)]
+    return default if weight is None else tf.reshape(tf.cast(weight, dtype_for(x)), shape)
+
+
+def _like(plan: Plan, gradient: Maybe, weight: Maybe) -> Maybe:
+    """`gradient`, summed over all but the channels, in the shape and dtype of `weight`."""
+    if gradient is None or weight is None:
+        return None
+    shared = [a for a in range(gradient.shape.rank) if a not in plan.channels]
+    return tf.cast(tf.reshape(tf.reduce_sum(gradient, shared), tf.shape(weight)), weight.dtype)

@@ -1,104 +1,108 @@
-"""The forward and the backward pass, side by side, for every kind of normalisation.
+"""The training pass, forward and backward, for every kind of normalisation.
 
     forward    measure              →  batch.merge  →  normalize
     backward   statistic_gradients  →  batch.sum    →  input_gradient
 
-Each pass computes on detached tensors and then attaches its hand-written gradient, so a
-tape keeps only `x` and a few small vectors. The mean and the variance are outputs with
-gradients of their own, which makes the backward pass differentiable in turn.
+A tape keeps only `x` and a few small vectors. The moments are an output with a gradient of
+its own, which makes the backward pass differentiable in turn.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm.core import kernels
-from tf_syncnorm.core.kernels import Axes, Moments
+from tf_syncnorm._compat.gradients import Tensors, attach
+from tf_syncnorm.core import islands, kernels
+from tf_syncnorm.core.context import Context
+from tf_syncnorm.core.frames import Frame
+from tf_syncnorm.core.statistics import Axes, Codec, dtype_for
 
 
 class Batch:
-    """The shards that are normalised as one. This base is a shard on its own."""
+    """The shards that are normalised as one. This base is a shard on its own.
+
+    Attributes:
+        codec: The form of the shards' messages.
+        seat: Tells the codec which shard this is.
+    """
+
+    codec = Codec()
+    seat: tf.Tensor | None = None
 
     def axes(self, x: tf.Tensor, channels: Axes) -> Axes:
         """The axes of `x` that a shard's statistics run over."""
         return tuple(a for a in range(x.shape.rank) if a not in channels)
 
-    def takes_sums(self, x: tf.Tensor) -> bool:
-        """Whether `merge` wants the moments of `x` in the form of `kernels.to_sums`."""
-        return False
+    def merge(self, message: tf.Tensor, context: Context) -> tf.Tensor:
+        """Joins the shards' forward messages."""
+        return message
 
-    def merge(self, measured: Any) -> tuple[Any, Moments | None]:
-        """The whole batch's statistics and, if there are several batches, their average."""
-        return measured, None
+    def sum(self, message: tf.Tensor, context: Context) -> tf.Tensor:
+        """Adds the shards' backward messages, differentiably."""
+        return message
 
-    def sum(self, values: tf.Tensor) -> tf.Tensor:
-        """Adds `values` over the shards, differentiably."""
-        return values
+
+class Moving(NamedTuple):
+    """Moving statistics: the pass returns `follow(the batch's moments, *old)`."""
+
+    follow: Callable[..., Any] | None = None
+    old: tuple[tf.Tensor, ...] = ()
+
+
+class Result(NamedTuple):
+    """The output, the stack of `Moments` that it used, and the new moving statistics."""
+
+    y: tf.Tensor
+    moments: tf.Tensor
+    moved: tuple[tf.Tensor, ...]
 
 
 def normalize(
     x: tf.Tensor,
-    gamma: Any,
-    beta: Any,
     mask: tf.Tensor | None,
     channels: Axes,
-    epsilon: float,
     batch: Batch,
-) -> tuple[tf.Tensor, Moments, Moments]:
-    """Returns the output, the moments that it used, and the average over all batches."""
-    gamma, beta = per_channel(gamma, x, channels, 1), per_channel(beta, x, channels, 0)
-    data, *weights = map(tf.stop_gradient, (x, gamma, beta))
-    axes = batch.axes(x, channels)
-    options: dict[str, Any] = {"axes": axes, "epsilon": epsilon}
+    context: Context,
+    *,
+    epsilon: float | None,
+    gamma: Any = None,
+    beta: Any = None,
+    moving: Moving | None = None,
+) -> Result:
+    """Normalises one shard of `batch`. With no `epsilon` it only measures, and `y` is None."""
+    follow, old = moving or Moving()
+    gamma, beta = (_read(weight, x) for weight in (gamma, beta))
+    frame = Frame(x, batch.axes(x, channels), channels, context.islands)
+    plan = kernels.Plan(
+        context, batch.codec, frame.axes, frame.channels, frame.padded, epsilon, follow
+    )
+    seat, moved = batch.seat, []
 
-    measured = kernels.measure(data, mask, axes=axes, as_sums=batch.takes_sums(x))
-    measured, overall = batch.merge(measured)
-    y, detached = kernels.normalize(data, measured, *weights, **options)
+    def run(kernel: Callable[..., Any], *tensors: Any) -> Any:
+        return islands.run(context, kernel, plan, *tensors)
 
-    @tf.custom_gradient
-    def attach(x: tf.Tensor, gamma: tf.Tensor, _: tf.Tensor, *outputs: tf.Tensor) -> Any:
-        def backward(dy: tf.Tensor, dmean: tf.Tensor, dvariance: tf.Tensor) -> Any:
-            dy = tf.ensure_shape(tf.convert_to_tensor(dy), x.shape)
-            dstatistics, dgamma, dbeta = kernels.statistic_gradients(
-                x, dy, mask, moments, gamma, dmean, dvariance, **options
-            )
-            dstatistics = batch.sum(dstatistics)
-            dx = kernels.input_gradient(x, dy, mask, moments, gamma, dstatistics, **options)
-            return dx, dgamma, dbeta, None, None, None
+    def forward() -> Tensors:
+        data = frame.pad(x)
+        message = run(kernels.measure, data, frame.pad(mask), frame.sizes, seat)
+        message = batch.merge(message, context)
+        y, moments, new = run(kernels.normalize, data, message, seat, gamma, beta, old)
+        moved.extend(new)
+        return frame.cut(y), moments
 
-        return outputs, backward
+    def backward(outputs: Tensors, gradients: Tensors) -> Tensors:
+        (_, moments), (dy, dmoments) = outputs, gradients
+        if dy is not None:
+            dy.set_shape(x.shape)
+        # A second tape must see `x` being padded. Grappler then reuses the forward pass's copy.
+        shard = *map(frame.pad, (x, dy, mask)), moments
+        message, *dweights = run(kernels.statistic_gradients, *shard, dmoments, seat, gamma, beta)
+        message = batch.sum(message, context)
+        return frame.cut(run(kernels.input_gradient, *shard, message, seat, gamma)), *dweights
 
-    y, mean, variance = attach(x, gamma, beta, y, detached.mean, detached.variance)
-    moments = detached._replace(mean=mean, variance=variance)
-    return y, moments, overall or detached
-
-
-def measure(x: tf.Tensor, mask: tf.Tensor | None, channels: Axes, batch: Batch) -> Moments:
-    """`normalize` without the output."""
-    axes = batch.axes(x, channels)
-    measured = kernels.measure(tf.stop_gradient(x), mask, axes=axes, as_sums=batch.takes_sums(x))
-    detached = kernels.as_moments(batch.merge(measured)[0])
-
-    @tf.custom_gradient
-    def attach(x: tf.Tensor, *outputs: tf.Tensor) -> Any:
-        def backward(dmean: tf.Tensor, dvariance: tf.Tensor) -> Any:
-            dstatistics = batch.sum(tf.stack([dmean, dvariance]))
-            dx = kernels.input_gradient(
-                x, None, mask, moments, None, dstatistics, axes=axes, epsilon=0.0
-            )
-            return dx, None, None
-
-        return outputs, backward
-
-    mean, variance = attach(x, detached.mean, detached.variance)
-    moments = detached._replace(mean=mean, variance=variance)
-    return moments
+    y, moments = attach(forward, (x, gamma, beta), backward)
+    return Result(y, moments, tuple(moved))
 
 
-def per_channel(weight: Any, x: tf.Tensor, channels: Axes, default: float = 0) -> tf.Tensor:
-    """`weight`, or `default` if it is None, ready to broadcast against `x`."""
-    shape = [size if a in channels else 1 for a, size in enumerate(x.shape)]
-    dtype = kernels.statistics_dtype(x)
-    if weight is None:
-        return tf.constant(default, dtype, shape)
-    return tf.reshape(tf.cast(tf.convert_to_tensor(weight, dtype_hint=dtype), dtype), shape)
+def _read(weight: Any, x: tf.Tensor) -> tf.Tensor | None:
+    return None if weight is None else tf.convert_to_tensor(weight, dtype_hint=dtype_for(x))

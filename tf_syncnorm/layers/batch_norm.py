@@ -1,14 +1,14 @@
-"""The synchronised batch normalisation layer: arguments, weights, moving statistics."""
+"""The synchronised batch normalisation layer: its arguments, weights and modes."""
 
 from typing import Any
 
 import tensorflow as tf
 
 from tf_syncnorm import _compat, arguments, backends
-from tf_syncnorm._compat import keras
-from tf_syncnorm.core import kernels, passes
-from tf_syncnorm.core.islands import portable
-from tf_syncnorm.core.kernels import Axes, Moments
+from tf_syncnorm._compat import keras, tracing
+from tf_syncnorm.core import context, passes
+from tf_syncnorm.layers import moving, renorm
+from tf_syncnorm.layers.shards import Shard
 
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.
@@ -71,7 +71,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
                 "`replicas_per_group` has no effect with `synchronized=False`: drop one of "
                 f"them. Received: replicas_per_group={replicas_per_group}"
             )
-        super().__init__(axis, momentum, epsilon, *args, **_compat.BATCH_NORM_DEFAULTS | kwargs)
+        super().__init__(axis, momentum, epsilon, *args, **kwargs)
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group
@@ -79,14 +79,16 @@ class BatchNormalization(keras.layers.BatchNormalization):
     @property
     def supports_jit(self) -> bool:
         """Keras 3 asks this in `compile`, and falls back to an uncompiled step."""
-        return self._may_jit and (not self.synchronized or backends.may_compile(self.backend))
+        alone = backends.choose(self.backend, None) is backends.Route.ALONE
+        return self._may_jit and (alone or not self.synchronized)
 
     @supports_jit.setter
     def supports_jit(self, value: bool) -> None:
         self._may_jit = value
 
     def build(self, input_shape: Any) -> None:
-        arguments.channel_axes(self.axis, input_shape)
+        channels = arguments.channel_axes(self.axis, input_shape)
+        _compat.limit_fusing(self, channels, len(input_shape))
         super().build(input_shape)
 
     def add_weight(self, *args: Any, **kwargs: Any) -> Any:
@@ -118,8 +120,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
             return super(BatchNormalization, self).call(inputs, training=False)
 
         def train() -> tf.Tensor:
-            with portable(_compat.exporting()):
-                return self._train(inputs, mask)
+            return self._train(inputs, mask)
 
         if training is None or not self.trainable or _compat.building():
             return infer()
@@ -129,71 +130,24 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return train() if known else infer()
 
     def _train(self, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        x = arguments.floating(inputs, self.compute_dtype)
-        channels = arguments.channel_axes(self.axis, x.shape)
-        mask = arguments.align_mask(mask, x, channels)
-        repeated = _compat.recomputing()
+        shard = Shard(self, inputs, mask)
+        exporting, repeated = _compat.exporting(), tracing.recomputing()
         batch = passes.Batch()
         # A SavedModel must load without our backends, so its graphs hold no collective.
-        if self.synchronized and not _compat.exporting():
-            batch = backends.resolve(self.backend, self.replicas_per_group, self.name)
+        if self.synchronized and not exporting:
+            batch = shard.batch()
             backends.strategy.check_variable(_compat.tf_variable(self.moving_mean), self.name)
+        surroundings = context.current(portable=exporting)
 
-        if not getattr(self, "renorm", False):
-            y, _, overall = passes.normalize(
-                x, self.gamma, self.beta, mask, channels, self.epsilon, batch
-            )
-        elif repeated:
-            raise ValueError(
-                f"'{self.name}' cannot use `renorm=True` under `tf.recompute_grad`: the second "
-                "pass would see updated statistics and give wrong gradients. Drop one of them."
-            )
-        else:
-            x = tf.cast(x, kernels.statistics_dtype(x))
-            y, used, overall = passes.normalize(x, None, None, mask, channels, self.epsilon, batch)
-            y = self._renormalize(y, used, channels)
-        if not repeated:
-            self._track(overall)
-        return tf.cast(y, self.compute_dtype)
-
-    def _renormalize(self, normal: tf.Tensor, used: Moments, channels: Axes) -> tf.Tensor:
-        """Batch renormalisation (Ioffe, 2017): ((x̂ · r) + d) · gamma + beta."""
-        gamma = passes.per_channel(self.gamma, normal, channels, 1)
-        beta, mean, stddev = (
-            passes.per_channel(weight, normal, channels)
-            for weight in (self.beta, self.renorm_mean, self.renorm_stddev)
-        )
-        stddev = tf.maximum(stddev, self.epsilon**0.5)
-        r = tf.sqrt(used.variance + self.epsilon) / stddev
-        d = ((used.mean - mean) + used.residual) / stddev
-        rmin, rmax, dmax = map(self.renorm_clipping.get, ("rmin", "rmax", "dmax"))
-        if rmin is not None:
-            r = tf.maximum(r, rmin)
-        if rmax is not None:
-            r = tf.minimum(r, rmax)
-        if dmax is not None:
-            d = tf.clip_by_value(d, -dmax, dmax)
-        return normal * (tf.stop_gradient(r) * gamma) + (tf.stop_gradient(d) * gamma + beta)
-
-    def _track(self, moments: Moments) -> None:
-        """Updates the moving statistics, unless the batch is empty or not finite."""
-        shape, dtype = self.moving_mean.shape, moments.mean.dtype
-        mean = tf.reshape(moments.mean + moments.residual, shape)
-        variance = tf.reshape(moments.variance, shape)
-        usable = tf.reduce_all(tf.math.is_finite(moments.variance) & (moments.count > 0))
-
-        def move(weight: Any, value: tf.Tensor, momentum: float) -> tf.Tensor:
-            old = tf.convert_to_tensor(weight)
-            new = tf.cast(old, dtype) * momentum + value * (1 - momentum)
-            weight.assign(tf.where(usable, tf.cast(new, old.dtype), old))
-            return new
-
-        move(self.moving_mean, mean, self.momentum)
         if getattr(self, "renorm", False):
-            stddev = tf.sqrt(variance + self.epsilon)
-            move(self.renorm_mean, mean, self.renorm_momentum)
-            move(self.renorm_stddev, stddev, self.renorm_momentum)
-            stddev = move(self.moving_stddev, stddev, self.momentum)
-            move(self.moving_variance, tf.nn.relu(stddev * stddev - self.epsilon), 0.0)
-        else:
-            move(self.moving_variance, variance, self.momentum)
+            if repeated:
+                raise ValueError(
+                    f"'{self.name}' cannot use `renorm=True` under `tf.recompute_grad`: the second "
+                    "pass would see updated statistics and give wrong gradients. Drop one of them."
+                )
+            return renorm.train(shard, batch, surroundings)
+        if repeated:
+            return shard.normalize(batch, surroundings).y
+        found = shard.normalize(batch, surroundings, moving.read(self))
+        moving.write((self.moving_mean, self.moving_variance), found.moved)
+        return found.y

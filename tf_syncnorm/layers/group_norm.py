@@ -1,14 +1,15 @@
 """Group normalisation: batch norm's two passes, with groups of channels for replicas."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from tf_syncnorm import _compat, arguments
-from tf_syncnorm._compat import keras
-from tf_syncnorm.core import kernels, passes
-from tf_syncnorm.core.islands import island, portable
-from tf_syncnorm.core.kernels import Axes, Moments
+from tf_syncnorm._compat import keras, tracing
+from tf_syncnorm.core import context, passes, statistics
+from tf_syncnorm.core.context import Context
+from tf_syncnorm.core.statistics import Axes, Codec, Moments
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
@@ -78,54 +79,54 @@ class GroupNormalization(keras.layers.GroupNormalization):
         if isinstance(mask, bool) or getattr(mask, "shape", None) == ():
             # Keras 2 code calls a batch norm as `norm(x, training)`, and it may be converted.
             mask, training = None, mask
-        # A graph that is not for training may be on its way to an exporter.
-        learning = (training is True or _compat.recording()) and not _compat.exporting()
-        with portable(not learning):
-            return self._normalize(inputs, mask)
+        return self._normalize(inputs, mask, training)
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "channels_per_group": self.channels_per_group}
         return config | {"groups": None} if self.channels_per_group else config
 
     @tf.autograph.experimental.do_not_convert
-    def _normalize(self, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
+    def _normalize(self, inputs: tf.Tensor, mask: Any, training: Any) -> tf.Tensor:
         x = arguments.floating(inputs, self.compute_dtype)
         channels = arguments.channel_axes(self.axis, x.shape)
         # Keras 2's layer takes a mask with a channel axis, and Keras propagates one without.
         whole = mask is not None and tf.convert_to_tensor(mask).shape.rank == x.shape.rank
         mask = arguments.align_mask(mask, x, () if whole else channels)
-        batch = ChannelGroups(channels[0], self.groups)
-        y, _, _ = passes.normalize(x, self.gamma, self.beta, mask, channels, self.epsilon, batch)
+        # A graph that is not for training may be on its way to an exporter.
+        learning = (training is True or tracing.recording()) and not _compat.exporting()
+        surroundings, batch = context.current(portable=not learning), _Samples(self.groups)
+        weights = {"gamma": self.gamma, "beta": self.beta, "epsilon": self.epsilon}
+        y = passes.normalize(x, mask, channels, batch, surroundings, **weights).y
         return tf.cast(y, self.compute_dtype)
 
 
-class ChannelGroups(passes.Batch):
+class _Samples(passes.Batch):
     """Each channel of each sample is a shard, and a run of channels is a batch."""
 
-    def __init__(self, channel: int, groups: int) -> None:
-        self.channel, self.groups = channel, groups
+    def __init__(self, groups: int) -> None:
+        self.codec = _ChannelGroups(groups)
 
     def axes(self, x: tf.Tensor, channels: Axes) -> Axes:
         return super().axes(x, (0, *channels))
 
-    def merge(self, measured: Any) -> tuple[Any, Moments | None]:
-        axes = self.axes(measured.mean, (self.channel,))
-        return _pool(*measured, axes=axes, channel=self.channel, groups=self.groups), None
 
-    def sum(self, values: tf.Tensor) -> tf.Tensor:
-        return _group_sum(values, self.channel, self.groups)
+@dataclass(frozen=True)
+class _ChannelGroups(Codec):
+    """The shards all lie on this device, so to encode them is to merge them."""
 
+    groups: int
 
-@island
-def _pool(*parts: tf.Tensor, axes: Axes, channel: int, groups: int) -> Moments:
-    # `island` reads `axes`, to count shapes for each number of channels.
-    return kernels.pool(Moments(*parts), lambda values: _group_sum(values, channel, groups))
+    def encode(self, moments: Moments, seat: tf.Tensor | None, context: Context) -> tf.Tensor:
+        return tf.stack(statistics.pool(moments, self._add, context))
 
+    def encode_gradients(self, stack: tf.Tensor, seat: tf.Tensor | None) -> tf.Tensor:
+        return self._add(stack)
 
-def _group_sum(values: tf.Tensor, channel: int, groups: int) -> tf.Tensor:
-    """Gives each channel of a stack of statistics the total of its group."""
-    height, _, *rest = values.shape
-    size = rest[channel - 1] // groups
-    total = tf.reduce_sum(tf.reshape(values, [height, -1, groups, size]), -1, keepdims=True)
-    total = tf.reshape(tf.tile(total, [1, 1, 1, size]), [height, -1, *rest])
-    return tf.ensure_shape(total, values.shape)
+    def _add(self, stack: tf.Tensor) -> tf.Tensor:
+        """Gives each channel of a stack of statistics the total of its group."""
+        height, _, channels = stack.shape
+        size = channels // self.groups
+        total = tf.reduce_sum(tf.reshape(stack, [height, -1, self.groups, size]), -1, keepdims=True)
+        total = tf.reshape(tf.tile(total, [1, 1, 1, size]), [height, -1, channels])
+        total.set_shape(stack.shape)
+        return total

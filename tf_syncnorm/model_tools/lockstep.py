@@ -10,30 +10,30 @@ from tf_syncnorm import backends
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.core.context import Context
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.model_tools import batches
 
 # Adds an array over all processes. The string names the collective.
-Total = Callable[[np.ndarray, str], np.ndarray]
+Sum = Callable[[np.ndarray, str], np.ndarray]
 
 
-def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Total:
+def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Sum:
     """Adds over the processes that `layers` synchronise with."""
-    named = {x.backend for x in layers if isinstance(x, BatchNormalization)}
-    found = backends.horovod.running() and strategy.num_replicas_in_sync == 1
-    if "auto" in named and ("horovod" if found else "strategy") in named:
-        named.remove("auto")
-    if len(named) > 1:
+    named = {x.backend for x in layers if isinstance(x, BatchNormalization)} or {"auto"}
+    routes = {b if b not in backends.BUILT_IN else backends.choose(b, strategy) for b in named}
+    if len(routes) > 1:
         raise ValueError(
             f"The layers use different backends, {sorted(named)}, so it is not clear whose data "
             "counts. Freeze those of all but one, and recalibrate each set in turn."
         )
-    backend = named.pop() if named else "auto"
+    backend = min(named)
     local = len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
 
     def total(values: np.ndarray, name: str) -> np.ndarray:
         def add(tensor: tf.Tensor) -> tf.Tensor:
-            return backends.resolve(backend, None, f"recalibrate_{name}").sum(tensor)
+            batch = backends.resolve(backend, None, f"recalibrate_{name}", tensor.dtype)
+            return tf.reshape(batch.sum(tf.reshape(tensor, [-1]), Context()), values.shape)
 
         def shares() -> Any:
             share = tf.constant(values / local)
@@ -49,7 +49,7 @@ def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Total:
 
 
 def read(
-    model: Layer, data: Any, steps: int | None, strategy: tf.distribute.Strategy, total: Total
+    model: Layer, data: Any, steps: int | None, strategy: tf.distribute.Strategy, total: Sum
 ) -> Iterator[tuple[Any, bool]]:
     """(inputs, whether they count), for as long as any process has data.
 

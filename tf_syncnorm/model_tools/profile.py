@@ -10,14 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import arguments, backends
+from tf_syncnorm import backends
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.gradients import attach
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.backends.replicas import Replicas
-from tf_syncnorm.backends.tpu import TPU_STRATEGIES
-from tf_syncnorm.core import kernels
+from tf_syncnorm.core import passes
+from tf_syncnorm.core.context import Context
 from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.layers.shards import Shard
 from tf_syncnorm.model_tools import flops, probing, tree
 
 _NORMS = (compat.AnyBatchNorm, keras.layers.GroupNormalization, keras.layers.LayerNormalization)
@@ -103,7 +104,9 @@ def profile(model: Layer) -> Report:
             kind = f"Sync{kind}" if type(layer) is BatchNormalization else kind
             count = None if math.isnan(work) else round(2 * work)
             name = tree.path(routes[0])
-            rows.append(Row(name, kind, parameters, count, len(messages), sum(messages)))
+            rows.append(
+                Row(name, kind, parameters, count, len(messages), sum(map(_bytes, messages)))
+            )
     known = [row.flops for row in rows if row.flops is not None]
     return Report(
         tuple(rows),
@@ -121,7 +124,7 @@ class _Trace:
         self.model, self.layers = model, layers
         self.strategy = compat.strategy_of(model)
         self.multiply_adds: defaultdict[Layer, float] = defaultdict(float)
-        self.messages: defaultdict[Layer, list[int]] = defaultdict(list)
+        self.messages: defaultdict[Layer, list[tf.Tensor]] = defaultdict(list)
         self.context = _LoneReplica(self.strategy)
 
         with contextlib.ExitStack() as stack:
@@ -167,44 +170,17 @@ class _Trace:
         return y
 
     def _normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        """Stands in for a training call: the same messages, and none of the maths."""
-        x = arguments.floating(inputs, layer.compute_dtype)
+        """The layer's training pass, with messages that go nowhere."""
+        shard, batch, sent = Shard(layer, inputs, mask), passes.Batch(), self.messages[layer]
         if layer.synchronized and not isinstance(layer, BatchNormalization):
-            self.context.sent = self.messages[layer]
-            y = compat.AnyBatchNorm.call(layer, x, training=True, mask=mask)
+            self.context.sent = sent
+            y = compat.AnyBatchNorm.call(layer, shard.x, training=True, mask=mask)
             self.context.sent = []
             return y
-        forward, backward = self._message_sizes(layer, x) if layer.synchronized else ([], [])
-        for weight in (layer.gamma, layer.beta):
-            if weight is not None:
-                x += tf.cast(tf.reduce_sum(weight), x.dtype)
-        return tf.cast(_noted(x, self.messages[layer], forward, backward), layer.compute_dtype)
-
-    def _message_sizes(self, layer: Layer, x: tf.Tensor) -> tuple[list[int], list[int]]:
-        channels = math.prod(x.shape[a] for a in arguments.channel_axes(layer.axis, x.shape))
-        per_group, size = layer.replicas_per_group, self.strategy.num_replicas_in_sync
-        if isinstance(self.strategy, TPU_STRATEGIES):
-            rows = [2, 2] if per_group in (None, size) else [2, 2, 3]
-            return [4 * channels * n for n in rows], [4 * channels * 2]
-        size = backends.count_replicas(layer.backend, self.strategy)
-        # On one device, show what several replicas would send as one group.
-        forward, backward = (_Meter(size if size > 1 else per_group or 2) for _ in range(2))
-        with tf.init_scope():
-            zeros = tf.zeros([channels], kernels.statistics_dtype(x))
-            moments, batch = kernels.Moments(*[zeros] * 4), Replicas(forward, per_group)
-            batch.merge(kernels.to_sums(moments) if batch.takes_sums(x) else moments)
-            Replicas(backward, per_group).sum(tf.stack([zeros, zeros]))
-        return forward.sent, backward.sent
-
-
-class _Meter(backends.Communicator):
-    def __init__(self, size: int) -> None:
-        self.size, self.rank = size, 0
-        self.sent: list[int] = []
-
-    def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        self.sent.append(_bytes(tensor))
-        return tensor
+        if layer.synchronized:
+            options = layer.backend, layer.replicas_per_group, shard.x.dtype
+            batch = backends.rehearse(*options, self.strategy, sent)
+        return shard.normalize(batch, Context()).y
 
 
 class _LoneReplica(tf.distribute.ReplicaContext):
@@ -212,25 +188,16 @@ class _LoneReplica(tf.distribute.ReplicaContext):
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         super().__init__(strategy, 0)
-        self.sent: list[int] = []
+        self.sent: list[tf.Tensor] = []
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
-        def note(x: Any) -> tf.Tensor:
-            x = tf.convert_to_tensor(x)
-            return _noted(x, self.sent, [_bytes(x)], [_bytes(x)])
+        sent = self.sent
 
-        return tf.nest.map_structure(note, value)
+        def note(x: tf.Tensor) -> tf.Tensor:
+            sent.append(x)
+            return attach(lambda: [x], [x], lambda _, dy: [note(dy[0])])[0]
 
-
-def _noted(x: tf.Tensor, sent: list[int], forward: list[int], backward: list[int]) -> tf.Tensor:
-    """`x`. Adds `forward` to `sent` now, and `backward` if a gradient comes back this way."""
-
-    def gradient(dy: tf.Tensor) -> tf.Tensor:
-        sent.extend(backward)
-        return dy
-
-    sent.extend(forward)
-    return tf.custom_gradient(lambda x: (tf.identity(x), gradient))(x)
+        return tf.nest.map_structure(lambda x: note(tf.convert_to_tensor(x)), value)
 
 
 def _bytes(x: tf.Tensor) -> int:

@@ -13,7 +13,8 @@ import tensorflow as tf
 from tf_syncnorm import arguments, backends
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.core import passes
+from tf_syncnorm.core import context, passes
+from tf_syncnorm.layers.shards import Shard
 from tf_syncnorm.model_tools import lockstep, probing, tree
 
 
@@ -91,7 +92,7 @@ class _Tally:
         self.count, self.mean, self.squares = np.zeros((3, channels))
 
     def add(self, moments: tf.Tensor) -> None:
-        count, mean, residual, variance = np.asarray(moments, "float64")
+        count, mean, residual, variance = np.asarray(moments, "float64").reshape(4, -1)
         with np.errstate(invalid="ignore"):
             offset = (mean - self.mean) + residual
             share = count / np.maximum(self.count + count, 1)
@@ -134,17 +135,13 @@ class _Forward:
             return self.strategy.experimental_local_results(self.strategy.run(step, (x,)))
 
     def normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        x = arguments.floating(inputs, layer.compute_dtype)
-        channels = arguments.channel_axes(layer.axis, x.shape)
-        mask = arguments.align_mask(mask if self.replica.counts else False, x, channels)
-        batch = passes.Batch()
-        own = tf.reshape(tf.stack(passes.measure(x, mask, channels, batch)), [4, -1])
-        self.replica.moments.setdefault(self.layers.index(layer), []).append(own)
-        if layer.synchronized:
-            per_group = getattr(layer, "replicas_per_group", None)
-            batch = backends.resolve(getattr(layer, "backend", "strategy"), per_group, layer.name)
-        y, _, _ = passes.normalize(x, layer.gamma, layer.beta, mask, channels, layer.epsilon, batch)
-        return tf.cast(y, layer.compute_dtype)
+        shard = Shard(layer, inputs, mask if self.replica.counts else False)
+        batch = shard.batch() if layer.synchronized else passes.Batch()
+        found = shard.normalize(batch, context.current())
+        # Every replica of a group reports the group's moments. All elements are then counted
+        # equally often, which leaves their mean and variance as they are.
+        self.replica.moments.setdefault(self.layers.index(layer), []).append(found.moments)
+        return found.y
 
 
 def _as_in_inference(layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tests.workers import fork
 from tf_syncnorm import backends
+from tf_syncnorm.core.context import Context
 from tools.bench import timing
-from tools.bench.layer import on_replicas
 
 # From the forward message of a 256-channel layer to the gradients of ResNet-50.
 SIZES = [6144, 65_536, 1_000_000, 10_000_000, 100_000_000]
@@ -31,7 +31,7 @@ def measure(strategy: tf.distribute.Strategy, all_sum: Callable[[tf.Tensor], tf.
     jobs, lengths = {}, {str(size): 10 if size < 1e6 else 1 for size in SIZES}
     for size, length in lengths.items():
         zeros = strategy.run(tf.zeros, ([int(size) // 4],))
-        jobs[size] = on_replicas(strategy, partial(chain, length), zeros)
+        jobs[size] = timing.on_replicas(strategy, partial(chain, length), zeros)
     times = timing.interleave(jobs, 5)
     return {size: {k: v / lengths[size] for k, v in times[size].items()} for size in jobs}
 
@@ -41,7 +41,7 @@ def strategy_sum(x: tf.Tensor) -> tf.Tensor:
 
 
 def our_sum(x: tf.Tensor) -> tf.Tensor:
-    return backends.resolve("auto", None, "bench").sum(x)
+    return backends.resolve("auto", None, "bench", x.dtype).sum(x, Context())
 
 
 def worker(index: int) -> None:

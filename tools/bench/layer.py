@@ -1,23 +1,35 @@
-"""One layer, forward and backward, on 2 replicas, beside its peers.
+"""One layer, forward and backward, beside its peers. It is traced as `fit` traces it.
 
 python -m tools.bench.layer [--all]
 """
 
 import argparse
+import contextlib
 import importlib.util
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tools.bench import timing
+from tf_syncnorm.core.context import SWITCH
+from tools.bench import floors, timing
 from tools.bench.timing import Job, Row
 
 Shape = tuple[int, ...]
+
+# What is in force while a variant of our layer is traced.
+VARIANTS: dict[str, Callable[[], Any]] = {
+    "ours_all_reduce": lambda: mock.patch(
+        "tf_syncnorm.backends.strategy.shares_memory", return_value=False
+    ),
+    "ours_uncompiled": lambda: mock.patch.dict(os.environ, {SWITCH: "0"}),
+}
 
 
 def train_step(layer: Any, x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
@@ -27,94 +39,91 @@ def train_step(layer: Any, x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
     return [y, *tape.gradient(y, [x, *layer.trainable_weights], dy)]
 
 
-def on_replicas(strategy: tf.distribute.Strategy, function: Any, *inputs: Any) -> Job:
-    """Inputs are captured and outputs flat, which keeps Python's share of the time small."""
+class Inputs:
+    """A random x and dy for each replica. They lie in variables, which hide sizes from a trace."""
 
-    def run() -> list[tf.Tensor]:
-        return tf.nest.flatten(strategy.experimental_local_results(strategy.run(function, inputs)))
+    def __init__(
+        self, strategy: tf.distribute.Strategy, shape: Shape, dtype: str, known: Any = None
+    ) -> None:
+        self.strategy, self.known = strategy, known or (None, *shape[1:])
+        self.variables = []
+        several = strategy.num_replicas_in_sync > 1
+        for device in strategy.extended.worker_devices if several else [None]:
+            with tf.device(device):
+                pair = (tf.cast(tf.random.normal(shape), dtype) for _ in range(2))
+                self.variables.append([tf.Variable(t, False, shape=self.known) for t in pair])
 
-    return timing.finished(run)
+    def job(self, function: Callable[[tf.Tensor, tf.Tensor], Any]) -> Job:
+        def replica() -> Any:
+            rank = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+            return function(*map(tf.convert_to_tensor, self.variables[rank]))
 
-
-def random_shards(strategy: tf.distribute.Strategy, shape: Shape, dtype: str) -> list[Any]:
-    def noise() -> tf.Tensor:
-        return tf.cast(tf.random.normal(shape), dtype)
-
-    make = tf.function(lambda: strategy.run(noise), autograph=False)
-    return [make(), make()]
-
-
-def layer_kinds(peers: bool) -> dict[str, Callable[..., Any]]:
-    stock = {"keras": tf.keras.layers.BatchNormalization}
-    if peers:
-        import tf_keras
-
-        stock["tf_keras"] = tf_keras.layers.BatchNormalization
-    synchronised = {f"{name}_sync": partial(k, synchronized=True) for name, k in stock.items()}
-    return {"ours": sn.SyncBatchNormalization, **stock, **synchronised}
+        return timing.on_replicas(self.strategy, tf.autograph.experimental.do_not_convert(replica))
 
 
-def pytorch(shape: Shape, axis: int, dtype: str, replicas: int) -> Job:
-    """One unsynchronised layer on all replicas' data, which is the same amount of work."""
-    import torch
-
-    joined = (replicas * shape[0], *shape[1:])
-    x, dy = (torch.randn(joined).to(getattr(torch, dtype)).movedim(axis, 1) for _ in range(2))
-    layer = torch.nn.BatchNorm2d(shape[axis])
-    x.requires_grad_()
-    return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
+def make_layer(name: str, **options: Any) -> Any:
+    if name.startswith("ours"):
+        return sn.SyncBatchNormalization(**options)
+    library = importlib.import_module("tf_keras") if name.startswith("tf_keras") else tf.keras
+    return library.layers.BatchNormalization(synchronized=name.endswith("_sync"), **options)
 
 
-def floor(size: int, replicas: int, pool: ThreadPoolExecutor) -> Job:
-    """The eight passes that any two-pass batch norm makes, over buffers that already exist."""
-
-    def stream(buffers: np.ndarray) -> None:
-        x, y, dy, dx = buffers
-        x.max()
-        np.invert(x, out=y)
-        x.max(), dy.max()
-        np.bitwise_xor(x, dy, out=dx)
-
-    shards = np.ones((replicas, 4, size), np.uint8)
-    return lambda: list(pool.map(stream, shards))
-
-
-def fresh_floor(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
-    """The same passes as TensorFlow ops, which must also allocate their two outputs."""
-    return [tf.reduce_max(x), -x, tf.reduce_min(x), tf.reduce_max(dy), x + dy]
+def layer_jobs(inputs: Inputs, names: Sequence[str], axis: int, dtype: str) -> dict[str, Job]:
+    jobs = {}
+    for name in names:
+        with inputs.strategy.scope():
+            layer = make_layer(name, axis=axis, dtype=dtype if "32" in dtype else f"mixed_{dtype}")
+            layer.build(inputs.known)
+        with VARIANTS.get(name, contextlib.nullcontext)():
+            jobs[name] = inputs.job(partial(train_step, layer))
+    return jobs
 
 
 def compare(
     strategy: tf.distribute.Strategy, shape: Shape, axis: int, dtype: str, peers: bool = False
 ) -> Row:
+    """With an unknown batch size. `peers` adds tf-keras, PyTorch and the floors."""
     local = shape if axis == -1 else (shape[0], shape[-1], *shape[1:-1])
-    inputs = random_shards(strategy, local, dtype)
-    jobs = {}
-    for name, kind in layer_kinds(peers).items():
-        with strategy.scope():
-            layer = kind(axis=axis, dtype=dtype if dtype == "float32" else f"mixed_{dtype}")
-            layer.build(local)
-        jobs[name] = on_replicas(strategy, partial(train_step, layer), *inputs)
-
-    size, replicas = int(np.prod(shape)), strategy.num_replicas_in_sync
+    inputs, replicas = Inputs(strategy, local, dtype), strategy.num_replicas_in_sync
+    gpu = bool(tf.config.list_logical_devices("GPU"))
+    names = ["ours", "keras", "keras_sync"]
+    names += ["ours_all_reduce"] if replicas > 1 and not gpu else []
+    names += ["tf_keras", "tf_keras_sync"] if peers else []
+    jobs = layer_jobs(inputs, names, axis, dtype)
     with ThreadPoolExecutor(replicas) as pool:
-        if peers and dtype == "float32":
-            jobs["fresh_floor"] = on_replicas(strategy, fresh_floor, *inputs)
-        if peers and "CPU" in strategy.extended.worker_devices[0]:
-            jobs["floor"] = floor(size * tf.as_dtype(dtype).size, replicas, pool)
-            if importlib.util.find_spec("torch"):
-                jobs["pytorch"] = pytorch(local, axis, dtype, replicas)
-        times = timing.interleave(jobs, rounds=int(np.clip(3e7 / size, 7, 60)))
+        if peers and (gpu or dtype == "float32"):
+            jobs["fresh_floor"] = inputs.job(floors.as_ops)
+        if peers and not gpu:
+            jobs["floor"] = floors.in_numpy(local, dtype, replicas, pool)
+        if peers and importlib.util.find_spec("torch"):
+            jobs["pytorch"] = floors.pytorch(local, axis, dtype, replicas, gpu)
+        times = timing.interleave(jobs, timing.rounds_for(shape))
     return {"shape": shape, "axis": axis, "dtype": dtype, "times": times}
 
 
+def compare_sizes(shape: Shape, dtype: str, peers: bool = False) -> Row:
+    """On one device, with unknown image sizes. Each round draws sides within 25% of `shape`'s."""
+    batch, *sides, channels = shape
+    inputs = Inputs(tf.distribute.get_strategy(), shape, dtype, (None, None, None, channels))
+    names = ["ours", "ours_uncompiled", "keras_sync", *(["tf_keras"] if peers else [])]
+    jobs, rng = layer_jobs(inputs, names, -1, dtype), np.random.default_rng(0)
+
+    def resize() -> None:
+        drawn = np.rint(sides * rng.uniform(0.75, 1.25, 2)).astype(int)
+        for variable in inputs.variables[0]:
+            variable.assign(tf.cast(tf.random.normal((batch, *drawn, channels)), dtype))
+        jobs["ours"]()  # Compiling is not timed here: the scaling benchmark counts it.
+
+    times = timing.interleave(jobs, max(timing.rounds_for(shape), 15), before=resize)
+    return {"shape": shape, "dtype": dtype, "times": times}
+
+
 def compare_group_norm(shape: Shape) -> Row:
-    inputs = tf.random.normal(shape), tf.random.normal(shape)
-    jobs = {}
+    inputs, jobs = Inputs(tf.distribute.get_strategy(), shape, "float32"), {}
     for name, layers in {"ours": sn, "keras": tf.keras.layers}.items():
         layer = layers.GroupNormalization(32)
         layer.build(shape)
-        jobs[name] = timing.finished(partial(train_step, layer, *inputs))
+        jobs[name] = inputs.job(partial(train_step, layer))
     return {"shape": shape, "times": timing.interleave(jobs, 15)}
 
 
@@ -126,6 +135,7 @@ def main() -> None:
         from tools.bench.report import layer_table
 
         print(layer_table([compare(strategy, shape, -1, "float32") for shape in timing.SHAPES]))
+        print(layer_table([compare_sizes(shape, "float32") for shape in timing.SHAPES]))
         return
     half = "float16" if tf.config.list_logical_devices("GPU") else "bfloat16"
     batch = [
@@ -134,7 +144,9 @@ def main() -> None:
         for axis in (-1, 1)
         for shape in timing.SHAPES
     ]
-    timing.emit({"batch": batch, "group": list(map(compare_group_norm, timing.SHAPES))})
+    sizes = [compare_sizes(shape, "float32", peers=True) for shape in timing.SHAPES]
+    group = list(map(compare_group_norm, timing.SHAPES))
+    timing.emit({"batch": batch, "sizes": sizes, "group": group})
 
 
 if __name__ == "__main__":

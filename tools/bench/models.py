@@ -1,48 +1,83 @@
-"""A whole train step at 2 images a replica.
+"""A step of `fit` on 2 replicas, with 2 images each.
 
 Each variant has a process of its own, for a true first step and peak memory. The parent
 starts them one at a time, then interleaves their steps.
 """
 
+import itertools
+import queue
 import subprocess
 import sys
+import threading
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tools.bench import timing
 from tools.bench.timing import Row
 
-MODELS = ("ResNet50", "MobileNetV3Large")
 VARIANTS = ("ours", "keras", "keras_sync")
+# With changing sizes, the images' sides take turns at these shares of the largest.
+SHARES = [(1, 1), (0.8, 0.95), (0.9, 0.7), (0.75, 0.85)]
 
 
-def train_job(name: str, variant: str) -> timing.Job:
+class Task(NamedTuple):
+    model: str
+    side: int = 224
+    sizes: str = "fixed"
+    policy: str = "float32"
+
+
+def train_job(task: Task, variant: str) -> timing.Job:
+    """The job lets `fit`, which waits in a thread, take one step."""
     import tensorflow as tf
 
-    strategy = tf.distribute.MirroredStrategy(timing.devices(2))
+    keras, strategy = tf.keras, tf.distribute.MirroredStrategy(timing.devices(2))
     import tf_syncnorm as sn
 
+    keras.mixed_precision.set_global_policy(task.policy)
+    side = task.side if task.sizes == "fixed" else None
     with strategy.scope():
-        model = getattr(tf.keras.applications, name)(input_shape=(224, 224, 3), weights=None)
+        model = getattr(keras.applications, task.model)(input_shape=(side, side, 3), weights=None)
         if variant == "ours":
             model = sn.convert(model, to="sync")
         for layer in model.layers:
-            if variant == "keras_sync" and isinstance(layer, tf.keras.layers.BatchNormalization):
+            if variant == "keras_sync" and isinstance(layer, keras.layers.BatchNormalization):
                 layer.synchronized = True
-        model.compile(tf.keras.optimizers.SGD(1e-4), "sparse_categorical_crossentropy")
-    batch = tf.random.uniform((4, 224, 224, 3)), tf.range(4)
-    # A finite dataset, as in `fit`: the step is traced for an unknown batch size.
-    data = tf.data.Dataset.from_tensor_slices(batch).repeat(100).batch(4)
-    batches = iter(strategy.experimental_distribute_dataset(data))
-    with strategy.scope():
-        model.optimizer.build(model.trainable_variables)
-        model.compute_loss(y=batch[1], y_pred=tf.ones((4, 1000)))
-    step = tf.function(lambda: strategy.run(model.train_step, (next(batches),)), autograph=False)
-    return lambda: strategy.experimental_local_results(step()["loss"])[0].numpy()
+        model.compile(keras.optimizers.SGD(1e-4), "sparse_categorical_crossentropy")
+    shapes = [
+        (4, int(task.side * h), int(task.side * w), 3) for h, w in SHARES[: 1 if side else None]
+    ]
+    batches = [(tf.random.uniform(shape), tf.range(4)) for shape in shapes]
+    specs = tf.TensorSpec((None, side, side, 3)), tf.TensorSpec((None,), tf.int32)
+    data = tf.data.Dataset.from_generator(lambda: itertools.cycle(batches), output_signature=specs)
+
+    asked, done = threading.Semaphore(0), queue.SimpleQueue[Any]()
+
+    def pause(batch: int, logs: Row) -> None:
+        done.put(float(logs["loss"]))
+        asked.acquire()
+
+    class Pause(keras.callbacks.Callback):
+        on_train_batch_end = staticmethod(pause)
+
+    def fit() -> None:
+        asked.acquire()
+        try:
+            model.fit(data, steps_per_epoch=10**6, verbose=0, shuffle=False, callbacks=[Pause()])
+        finally:
+            done.put(None)
+
+    def step() -> None:
+        asked.release()
+        if not (loss := done.get()) or not loss < float("inf"):
+            sys.exit(f"`fit` failed, or its loss is not finite: {loss}")
+
+    threading.Thread(target=fit, daemon=True).start()
+    return step
 
 
-def serve(name: str, variant: str) -> None:
-    job = train_job(name, variant)
+def serve(task: Task, variant: str) -> None:
+    job = train_job(task, variant)
     timing.emit({"first_step_s": round(timing.seconds(job), 1)})
     for request in sys.stdin:
         if request.strip() == "memory":
@@ -62,25 +97,30 @@ def ask(child: Any, request: str | None) -> Any:
     sys.exit(f"{' '.join(child.args)} failed")
 
 
-def compare(name: str) -> Row:
+def compare(task: Task, variants: tuple[str, ...] = VARIANTS, rounds: int = 5) -> Row:
     children, facts = {}, {}
     try:
-        for variant in VARIANTS:
-            command, pipe = timing.module("models", name, variant), subprocess.PIPE
+        for variant in variants:
+            command, pipe = timing.module("models", variant, *task), subprocess.PIPE
             children[variant] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
             facts[variant] = ask(children[variant], None)
-        times = timing.interleave({v: partial(ask, c, "step") for v, c in children.items()}, 5)
+            # Each size is met once before the timing, so that ours has compiled for it.
+            for _ in SHARES[1:] if task.sizes != "fixed" else ():
+                ask(children[variant], "step")
+        times = timing.interleave({v: partial(ask, c, "step") for v, c in children.items()}, rounds)
         for variant, child in children.items():
             times[variant] |= facts[variant] | ask(child, "memory")
     finally:
         for child in children.values():
             child.kill()
             child.wait()
-    return {"model": name, "times": times}
+    return task._asdict() | {"times": times}
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        serve(*sys.argv[1:])
+        variant, model, side, *rest = sys.argv[1:]
+        serve(Task(model, int(side), *rest), variant)
     else:
-        timing.emit([compare(name) for name in MODELS])
+        changing = compare(Task("ResNet50", sizes="changing"), VARIANTS[:2], rounds=4)
+        timing.emit([compare(Task("ResNet50")), changing, compare(Task("MobileNetV3Large"))])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tools.bench.report import NAMES, settings
+from tools.bench.report import NAMES, settings, task
 from tools.bench.timing import Row
 
 # Wu and He, "Group Normalization" (2018): ResNet-50 on ImageNet, error by images per GPU.
@@ -43,7 +43,8 @@ def layer(results: Row) -> Figure:
 def models(results: list[Row]) -> Figure:
     figure = Figure((6, 3.5), layout="tight")
     axes = figure.subplots()
-    _bars(axes, results, [row["model"] for row in results], "Train step, 2 replicas × 2 images")
+    results = [row for row in results if row["sizes"] == "fixed"]
+    _bars(axes, results, list(map(task, results)), "Train step, 2 replicas × 2 images")
     axes.legend(loc="lower right")
     return figure
 

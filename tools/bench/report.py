@@ -9,6 +9,8 @@ from tools.bench.timing import Row
 
 NAMES = {
     "ours": "Ours",
+    "ours_all_reduce": "Ours, `all_reduce`",
+    "ours_uncompiled": "Ours, uncompiled",
     "keras": "Keras 3",
     "keras_sync": "Keras 3 sync",
     "tf_keras": "tf-keras",
@@ -59,13 +61,19 @@ def layer(results: Row) -> str:
     names = [name for name in NAMES if name != "ours" and name in others[-1][1][0]["times"]]
     rest = [[label, *(speed_up(rows, name) for name in names)] for label, rows in others]
     head = ["Time ÷ ours, geometric mean", *(NAMES[name] for name in names)]
-    return "\n".join([layer_table(first[1]), table(head, rest), layer_table(results["group"])])
+    sizes, group = layer_table(results["sizes"]), layer_table(results["group"])
+    return "\n".join([layer_table(first[1]), table(head, rest), sizes, group])
+
+
+def task(row: Row) -> str:
+    unusual = [f"{row['sizes']} sizes", row["policy"]]
+    return ", ".join([row["model"], *(n for n in unusual if n not in ("fixed sizes", "float32"))])
 
 
 def models(results: list[Row]) -> str:
     head = ["Model", "Layer", "Step, ms", "First step, s", "Step's peak, MB", "Process's peak, MB"]
     lines = [
-        [row["model"], NAMES[name], ms(t), t["first_step_s"], round(t["step_mb"]), t["process_mb"]]
+        [task(row), NAMES[name], ms(t), t["first_step_s"], round(t["step_mb"]), t["process_mb"]]
         for row in results
         for name, t in row["times"].items()
     ]

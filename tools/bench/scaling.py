@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tools.bench import timing
-from tools.bench.layer import layer_kinds, on_replicas, random_shards, train_step
+from tools.bench.layer import Inputs, make_layer, train_step
 from tools.bench.timing import Row
 
 BASE = (2, 56, 56, 64)
@@ -20,8 +20,7 @@ def growth(strategy: tf.distribute.Strategy) -> Row:
         with strategy.scope():
             stack = tf.keras.Sequential([sn.SyncBatchNormalization() for _ in range(depth)])
             stack.build(shape)
-        inputs = random_shards(strategy, shape, "float32")
-        jobs[name] = on_replicas(strategy, partial(train_step, stack), *inputs)
+        jobs[name] = Inputs(strategy, shape, "float32").job(partial(train_step, stack))
     times = timing.interleave(jobs, 11)
     return {name: times[name] | {"step_mb": timing.step_memory_mb(jobs[name])} for name in jobs}
 
@@ -36,10 +35,10 @@ def changing_sizes(strategy: tf.distribute.Strategy, steps: int = 200) -> Row:
         signature = [tf.TensorSpec((2, None, None, 64))]
         return tf.function(lambda x: strategy.run(replica, (x,)), signature, autograph=False)
 
-    kinds, runs = layer_kinds(peers=False), {}
+    runs = {}
     for name in ("ours", "keras_sync"):
         with strategy.scope():
-            layer = kinds[name]()
+            layer = make_layer(name)
             layer.build((None, None, None, 64))
         runs[name] = stepper(layer)
 

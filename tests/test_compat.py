@@ -1,0 +1,73 @@
+"""Each private part of TensorFlow that the pass leans on still says what we take it to say."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tf_syncnorm._compat import gradients, tracing
+
+pytestmark = pytest.mark.once
+
+
+def under_a_tape(f):
+    with tf.GradientTape():
+        f()
+
+
+def under_check_numerics(f):
+    tf.debugging.enable_check_numerics()
+    try:
+        f()
+    finally:
+        tf.debugging.disable_check_numerics()
+
+
+def recomputed(f):
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.ones(1))
+        y = tf.recompute_grad(lambda x: (f(), x * x)[1])(x)
+    tape.gradient(y, x)
+
+
+@pytest.mark.parametrize(
+    ("question", "situation"),
+    [
+        (tracing.in_xla, lambda f: tf.function(f, jit_compile=True).get_concrete_function()),
+        (tracing.recording, under_a_tape),
+        (tracing.instrumented, under_check_numerics),
+        (tracing.recomputing, recomputed),
+        (tracing.vectorizing, lambda f: tf.vectorized_map(lambda x: (f(), x)[1], tf.ones(2))),
+    ],
+)
+def test_a_situation_is_recognised(question, situation):
+    answers = []
+
+    def ask():
+        answers.append(question())
+
+    tf.function(ask)()
+    situation(ask)
+    assert (answers[0], answers[-1]) == (False, True)
+
+
+@pytest.mark.parametrize("how", ["eager", "tape_in_graph", "tape_around_graph"])
+def test_an_attached_gradient_replaces_the_ops_own(how):
+    def square(x):
+        return gradients.attach(
+            lambda: [x * x, None], [x, None], lambda y, dy: [y[0] * dy[0], None]
+        )
+
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y, absent = (tf.function(square) if how == "tape_around_graph" else square)(x)
+        assert absent is None
+        return tape.gradient(y, x)
+
+    assert (tf.function(slope) if how == "tape_in_graph" else slope)(tf.constant(3.0)) == 9
+
+
+def test_the_barrier_reaches_xla_and_has_a_gradient():
+    run = tf.function(lambda x: tf.gradients(tracing.barrier(x) ** 2, x), jit_compile=True)
+    assert "opt-barrier" in run.experimental_get_compiler_ir(tf.ones(2))(stage="hlo")
+    np.testing.assert_array_equal(run(tf.ones(2)), [[2, 2]])

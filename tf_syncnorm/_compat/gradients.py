@@ -1,0 +1,72 @@
+"""Gives a computation a hand-written gradient that is freed with its graph.
+
+In a graph, `tf.custom_gradient` puts its closure in a registry that is never cleared, and so
+keeps every model that it has seen. Here the closure belongs to one op.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+Tensors = Sequence[tf.Tensor | None]
+
+
+def attach(
+    forward: Callable[[], Tensors], inputs: Tensors, backward: Callable[[Tensors, Tensors], Tensors]
+) -> Tensors:
+    """Returns `forward()`, a function of `inputs`. Any entry of either may be None.
+
+    `backward(outputs, their gradients)` returns the gradients of `inputs`. If it uses the
+    outputs that it is handed, and differentiable ops, then every higher derivative is right.
+
+    `tf.vectorized_map` and SavedModel keep ops but not closures. They differentiate the ops of
+    `forward` instead, so it must not stop its own gradient.
+    """
+    with record.stop_recording():
+        values = forward()
+        made, given = _present(values), _present(inputs)
+
+        def gradient(*incoming: Any) -> list[Any]:
+            # A graph passes None for an output that nothing uses, and a gather passes slices.
+            dense = [
+                tf.zeros_like(y) if dy is None else tf.convert_to_tensor(dy)
+                for y, dy in zip(made, incoming, strict=False)
+            ]
+            found = backward(_like(values, made), _like(values, dense))
+            return [dx for x, dx in zip(inputs, found, strict=True) if x is not None]
+
+        if tf.executing_eagerly():
+            made = [tf.identity(y) for y in made]
+        else:
+            graph, skipped = tf.compat.v1.get_default_graph(), [None] * len(made)
+            rule = {"IdentityN": lambda _, *incoming: skipped + gradient(*incoming)}
+            with graph._override_gradient_function(rule):
+                made = tf.identity_n(made + given)[: len(made)]
+    # Forward mode runs `backward` at once, so any tape around it must know the outputs by then.
+    record.record_operation_backprop_only("SyncNorm", made, given, gradient)
+    record.record_operation_forwardprop_only("SyncNorm", made, given, gradient, None)
+    return _like(values, made)
+
+
+def _present(tensors: Tensors) -> list[tf.Tensor]:
+    return [t for t in tensors if t is not None]
+
+
+def _like(layout: Tensors, present: Sequence[tf.Tensor]) -> Tensors:
+    rest = iter(present)
+    return [None if t is None else next(rest) for t in layout]
+
+
+def vectorize_elementwise(op_type: str) -> None:
+    """Lets `tape.jacobian` run an element-wise op once for all rows, under its own name."""
+    from tensorflow.python.ops.parallel_for import pfor
+
+    def convert(found: Any) -> Any:
+        op, rows = found.op, found.stacked_input(0)
+        attributes = dict(op.node_def.attr)
+        new = rows.graph.create_op(op_type, [rows], [rows.dtype], name=op.name, attrs=attributes)
+        return pfor.wrap(new.outputs[0], True)
+
+    pfor._pfor_converter_registry.setdefault(op_type, convert)

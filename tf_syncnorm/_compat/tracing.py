@@ -1,0 +1,65 @@
+"""What TensorFlow is doing with the ops that are being made, and XLA's barrier."""
+
+import contextlib
+import inspect
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import context, record
+
+
+def in_xla() -> bool:
+    """Whether the caller is being traced for XLA, by `jit_compile=True` or for a TPU."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def all_reduces_in_xla(strategy: tf.distribute.Strategy) -> bool:
+    """Whether `strategy`, here and now, emits an all-reduce that XLA really performs."""
+    return not strategy.extended._use_merge_call()
+
+
+def recording() -> bool:
+    """Whether a gradient tape is open."""
+    return bool(record.could_possibly_record())
+
+
+def instrumented() -> bool:
+    """Whether a debugger, such as `enable_check_numerics`, adds ops of its own to each op."""
+    return bool(context.context().op_callbacks)
+
+
+def recomputing() -> bool:
+    """Whether `tf.recompute_grad` is repeating a forward pass."""
+    return _called_from("inner_recompute_grad")
+
+
+def vectorizing() -> bool:
+    """Whether `tf.vectorized_map` or `tape.jacobian` is tracing the body of its loop."""
+    return _called_from("_pfor_impl")
+
+
+def _called_from(function: str) -> bool:
+    """For the parts of TensorFlow that set no flag."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
+
+
+def barrier(value: tf.Tensor) -> tf.Tensor:
+    """`value`, which XLA must compute once."""
+    return xla.optimization_barrier(value)[0]
+
+
+# TensorFlow gives the op no gradient. An override for ours alone would not survive a SavedModel.
+with contextlib.suppress(KeyError):
+    tf.RegisterGradient("XlaOptimizationBarrier")(lambda _, *gradients: gradients)
+
+
+def with_padding(value: tf.Tensor) -> tf.Tensor:
+    """`value` at its full size, where XLA has padded an axis, as it does a TPU's short batch."""
+    whole = value
+    for axis in (a for a, size in enumerate(value.shape) if size is None):
+        whole = xla.remove_dynamic_dimension_size(whole, axis)
+    whole.set_shape(value.shape)
+    return whole

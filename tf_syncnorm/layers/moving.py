@@ -1,0 +1,47 @@
+"""The moving statistics. The pass works out their new values, inside its compiled kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm.core.passes import Moving
+from tf_syncnorm.core.statistics import Moments
+
+
+def read(layer: Any) -> Moving:
+    old = map(tf.convert_to_tensor, (layer.moving_mean, layer.moving_variance))
+    return Moving(_follow, (*old, rate(layer, layer.momentum)))
+
+
+def write(weights: Sequence[Any], values: Sequence[tf.Tensor]) -> None:
+    for weight, value in zip(weights, values, strict=True):
+        weight.assign(value)
+
+
+def rate(layer: Any, momentum: Any) -> tf.Tensor:
+    """The batch's share in the new value. `momentum` may be a variable."""
+    dtype = tf.float64 if layer.compute_dtype == "float64" else tf.float32
+    return tf.cast(tf.convert_to_tensor(1 - momentum, dtype_hint=dtype), dtype)
+
+
+def blend(old: tf.Tensor, value: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    """The new value of a moving statistic, in the shape and dtype of the batch's `value`."""
+    rate = tf.cast(rate, value.dtype)
+    return tf.reshape(tf.cast(old, value.dtype), value.shape) * (1 - rate) + value * rate
+
+
+def usable(batch: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """`new`, like `old`; but `old` for each channel whose batch is empty or not finite."""
+    good = tf.reshape(tf.math.is_finite(batch.variance) & (batch.count > 0), old[0].shape)
+    return [
+        tf.where(good, tf.reshape(tf.cast(after, before.dtype), before.shape), before)
+        for before, after in zip(old, new, strict=True)
+    ]
+
+
+def _follow(
+    batch: Moments, mean: tf.Tensor, variance: tf.Tensor, rate: tf.Tensor
+) -> list[tf.Tensor]:
+    new = blend(mean, batch.mean + batch.residual, rate), blend(variance, batch.variance, rate)
+    return usable(batch, (mean, variance), new)

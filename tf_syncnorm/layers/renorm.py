@@ -1,0 +1,67 @@
+"""Batch renormalisation (Ioffe, 2017): ((x̂ · r) + d) · gamma + beta."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm.core import passes
+from tf_syncnorm.core.context import Context
+from tf_syncnorm.core.statistics import Moments, dtype_for
+from tf_syncnorm.layers import moving
+from tf_syncnorm.layers.shards import Shard
+
+_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
+
+
+def train(shard: Shard, batch: passes.Batch, context: Context) -> tf.Tensor:
+    layer, x = shard.layer, tf.cast(shard.x, dtype_for(shard.x))
+    weights = [getattr(layer, name) for name in _STATISTICS]
+    old = tuple(map(tf.convert_to_tensor, weights))
+    rates = (moving.rate(layer, momentum) for momentum in (layer.momentum, layer.renorm_momentum))
+    state = passes.Moving(_follow, (tf.constant(layer.epsilon, x.dtype), *rates, *old))
+    found = passes.normalize(
+        x, shard.mask, shard.channels, batch, context, epsilon=layer.epsilon, moving=state
+    )
+
+    def per_channel(value: Any) -> tf.Tensor:
+        shape = [size if a in shard.channels else 1 for a, size in enumerate(x.shape)]
+        return tf.reshape(tf.cast(tf.convert_to_tensor(value), x.dtype), shape)
+
+    used = Moments(*map(per_channel, Moments.unstack(tf.stop_gradient(found.moments))))
+    r, d = _corrections(layer, used, *map(per_channel, old[-2:]))
+    gamma = 1 if layer.gamma is None else per_channel(layer.gamma)
+    beta = 0 if layer.beta is None else per_channel(layer.beta)
+    moving.write(weights, found.moved)
+    return tf.cast(found.y * (r * gamma) + (d * gamma + beta), layer.compute_dtype)
+
+
+def _corrections(
+    layer: Any, used: Moments, mean: tf.Tensor, stddev: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    stddev = tf.maximum(stddev, layer.epsilon**0.5)
+    r = tf.sqrt(used.variance + layer.epsilon) / stddev
+    d = ((used.mean - mean) + used.residual) / stddev
+    rmin, rmax, dmax = map(layer.renorm_clipping.get, ("rmin", "rmax", "dmax"))
+    if rmin is not None:
+        r = tf.maximum(r, rmin)
+    if rmax is not None:
+        r = tf.minimum(r, rmax)
+    if dmax is not None:
+        d = tf.clip_by_value(d, -dmax, dmax)
+    return tf.stop_gradient(r), tf.stop_gradient(d)
+
+
+def _follow(
+    batch: Moments, epsilon: tf.Tensor, rate: tf.Tensor, renorm_rate: tf.Tensor, *old: tf.Tensor
+) -> list[tf.Tensor]:
+    moving_mean, _, moving_stddev, renorm_mean, renorm_stddev = old
+    mean, stddev = batch.mean + batch.residual, tf.sqrt(batch.variance + epsilon)
+    moved_stddev = moving.blend(moving_stddev, stddev, rate)
+    new = (
+        moving.blend(moving_mean, mean, rate),
+        tf.nn.relu(moved_stddev * moved_stddev - epsilon),
+        moved_stddev,
+        moving.blend(renorm_mean, mean, renorm_rate),
+        moving.blend(renorm_stddev, stddev, renorm_rate),
+    )
+    return moving.usable(batch, old, new)
