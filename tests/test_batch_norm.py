@@ -1,5 +1,7 @@
 """The layer's arguments, state and gradients, beyond the shared oracle cases."""
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -40,13 +42,82 @@ from tests.helpers import (
         {"replicas_per_group": 2, "synchronized": False},
         {"virtual_batch_size": 2},
         {"adjustment": len},
+        {"momentum": True},
+        {"momentum": tf.Variable([0.5])},
+        {"momentum": tf.Variable(2.0)},
+        {"epsilon": True},
+        {"backend": None},
+        {"synchronized": None},
+        {"synchronized": "false"},
+        {"center": "False"},
+        {"scale": None},
+        {"trainable": "no"},
+        {"renorm": "no"},
+        {"renorm_clipping": 3.0},
+        {"renorm_clipping": {"rmax": "3"}},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),
 )
-def test_a_bad_argument_is_named_by_the_constructor(options):
+def test_a_bad_argument_is_named_by_the_constructor_and_in_a_config(options):
     name = next(iter(options))
     with pytest.raises(ValueError, match=f"`{name}`.*Received: {name}="):
         sn.SyncBatchNormalization(**options)
+    if options != {"backend": "nccl"}:
+        # Keras wraps the constructor's error in a TypeError.
+        with pytest.raises((ValueError, TypeError), match=f"`{name}`.*Received: {name}="):
+            sn.SyncBatchNormalization.from_config(
+                sn.SyncBatchNormalization().get_config() | options
+            )
+
+
+def test_positional_arguments_are_checked_and_numpy_scalars_are_taken():
+    with pytest.raises(ValueError, match="Received: scale='no'"):
+        sn.SyncBatchNormalization(-1, 0.9, 1e-3, True, "no")
+    layer = sn.SyncBatchNormalization(np.int64(1), np.float32(0.5), np.float32(1), 0, np.True_)
+    config = json.loads(json.dumps(layer.get_config()))
+    assert [config[name] for name in ("axis", "momentum", "center", "scale")] == [
+        1,
+        0.5,
+        False,
+        True,
+    ]
+
+
+@both_modes
+def test_a_variable_momentum_is_read_at_each_step_and_saves(wrap, tmp_path):
+    momentum = tf.Variable(0.0, trainable=False)
+    model = keras.Sequential([keras.Input((1,)), sn.SyncBatchNormalization(momentum=momentum)])
+    train = wrap(lambda x: model(x, training=True))
+    train(tf.constant([[1.0], [3.0]]))
+    momentum.assign(0.5)
+    train(tf.constant([[3.0], [5.0]]))
+    assert model.layers[0].moving_mean.numpy().tolist() == [3]
+    for name in ("model.keras", "model.h5"):
+        model.save(str(tmp_path / name))
+        loaded = keras.models.load_model(str(tmp_path / name))
+        loaded(tf.constant([[4.0], [6.0]]), training=True)
+        assert loaded.layers[0].moving_mean.numpy().tolist() == [4]
+
+
+@both_modes
+@pytest.mark.parametrize("bad", [1e20, np.nan, np.inf])
+@pytest.mark.parametrize("renorm", [False, pytest.param(True, marks=needs_renorm)])
+def test_a_bad_channel_holds_back_its_own_statistics_only(wrap, bad, renorm):
+    layer = sn.SyncBatchNormalization(momentum=0.0, **({"renorm": True} if renorm else {}))
+    layer.build((None, 2))
+    wrap(lambda x: layer(x, training=True))(tf.constant([[bad, 4], [0, 6]]))
+    assert layer.moving_mean.numpy().tolist() == [0, 5]
+    assert all(np.isfinite(weight).all() for weight in layer.get_weights())
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 does not run in a session.")
+def test_statistics_move_in_a_session():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        layer = sn.SyncBatchNormalization(momentum=0.0)
+        y = layer(tf.constant([[1.0], [3.0]]), training=True)
+        session.run(tf.compat.v1.global_variables_initializer())
+        np.testing.assert_allclose(session.run(y), [[-1], [1]], atol=1e-3)
+        assert session.run(layer.moving_mean).tolist() == [2]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +129,7 @@ def test_a_bad_shape_is_refused_when_building(axis, shape, message):
         sn.SyncBatchNormalization(axis=axis).build(shape)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 4), (2,), (3, 3)])
+@pytest.mark.parametrize("shape", [(2, 3, 4), (4,), (3, 3)])
 def test_a_mask_that_does_not_fit_is_refused_before_any_collective(shape):
     world = Counting()
     layer = sn.SyncBatchNormalization(backend="counting")

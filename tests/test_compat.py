@@ -36,6 +36,10 @@ def recomputed(f):
         (tracing.recording, under_a_tape),
         (tracing.instrumented, under_check_numerics),
         (tracing.recomputing, recomputed),
+        (
+            tracing.in_custom_gradient,
+            lambda f: tf.function(tf.recompute_grad(lambda x: (f(), x)[1]))(tf.ones(1)),
+        ),
         (tracing.vectorizing, lambda f: tf.vectorized_map(lambda x: (f(), x)[1], tf.ones(2))),
     ],
 )

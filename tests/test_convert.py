@@ -167,7 +167,25 @@ def test_a_second_call_changes_only_the_options_it_gives():
     assert (norm.backend, norm.replicas_per_group, norm.momentum) == ("strategy", 2, 0.5)
     sn.convert(model, replicas_per_group=None, synchronized=False)
     assert (norm.replicas_per_group, norm.synchronized) == (None, False)
-    assert sn.convert(norm).synchronized
+    assert not sn.convert(norm, backend="auto").synchronized
+    with pytest.warns(UserWarning, match="`synchronized=False`, and keep it: norm"):
+        assert not sn.convert(norm).synchronized
+    assert sn.convert(norm, synchronized=True).synchronized
+
+
+def test_a_backend_that_is_not_registered_here_is_kept():
+    norm = Sync.from_config(Sync().get_config() | {"backend": "elsewhere"})
+    assert sn.convert(norm, momentum=0.5).backend == "elsewhere"
+
+
+@pytest.mark.parametrize("doubt", ["frozen", *(["jit_compile"] if KERAS_3 else [])])
+def test_a_warning_that_is_made_an_error_changes_nothing(doubt):
+    model, norm = single(trainable=doubt != "frozen")
+    model.compile("sgd", "mse", jit_compile=True)
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match=doubt):
+        warnings.simplefilter("error")
+        sn.convert(model, backend="horovod")
+    assert type(norm) is Stock and model.jit_compile
 
 
 @pytest.mark.parametrize("built", [False, True])

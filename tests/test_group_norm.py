@@ -157,6 +157,8 @@ def test_second_derivatives_match_automatic_differentiation(wrap):
         ({"groups": 2, "axis": 0}, "not the batch axis"),
         ({"groups": 2, "axis": 3}, "`axis` must lie between"),
         ({"groups": 2, "epsilon": 0}, "`epsilon`"),
+        ({"groups": 2, "center": "false"}, "`center` must be True or False"),
+        ({"groups": 2, "scale": None}, "`scale` must be True or False"),
     ],
 )
 def test_a_bad_argument_is_named(options, message):

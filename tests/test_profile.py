@@ -4,6 +4,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.helpers import KERAS_3, PINS_TRAINING
+from tf_syncnorm.backends import envelopes
 
 keras, layers = tf.keras, tf.keras.layers
 Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization
@@ -15,7 +16,7 @@ def chain(shape, *parts, **options):
 
 @pytest.fixture
 def sent():
-    """The size of each message that backend="counting" really sends, as one of four ranks."""
+    """The size, less its header, of each message of backend="counting", one of four ranks."""
     sizes = []
 
     class Counting(sn.Communicator):
@@ -23,7 +24,7 @@ def sent():
 
         def all_sum(self, tensor):
             def send(array):
-                sizes.append(array.nbytes)
+                sizes.append(array[envelopes.SIZE :].nbytes)
                 return array
 
             return tf.numpy_function(send, [tensor], tensor.dtype)

@@ -85,11 +85,21 @@ def test_deep_layers_see_batch_statistics_and_no_dropout(kind, capsys):
         lambda: X.tolist(),
         lambda: tf.constant(X),
         lambda: (X, X[:, 0]),
+        lambda: [X, X[:, 0]],
         lambda: dataset().map(lambda x, y: x),
         lambda: ((x, x, x[:, 0]) for x in (X[:5], X[5:])),
         Batches,
     ],
-    ids=["array", "list", "tensor", "pair", "bare dataset", "generator", "PyDataset"],
+    ids=[
+        "array",
+        "list",
+        "tensor",
+        "pair",
+        "listed pair",
+        "bare dataset",
+        "generator",
+        "PyDataset",
+    ],
 )
 def test_takes_what_fit_takes(data):
     model = chain(Stock())
@@ -194,6 +204,48 @@ def test_a_layer_inside_a_function_and_a_cond():
     assert_holds(model.norm, X[32:])
 
 
+class Cell(layers.Layer):
+    state_size = output_size = 1
+
+    def __init__(self, kind):
+        super().__init__()
+        self.norm = kind()
+        self.norm.build((None, 1))
+
+    def call(self, x, states, training=None):
+        y = self.norm(x, training=training)
+        return y, [y]
+
+
+@pytest.mark.parametrize("kind", [Stock, Sync])
+@pytest.mark.parametrize("unroll", [False, True])
+def test_each_step_of_an_rnn_counts_once(kind, unroll):
+    cell, x = Cell(kind), np.float32([[[0], [3], [6]]])
+    sn.recalibrate(chain(layers.RNN(cell, unroll=unroll), shape=(3, 1)), x)
+    assert_holds(cell.norm, x)
+
+
+@pytest.mark.parametrize(("steps", "batch_size"), [(None, None), (4, 2)])
+def test_each_step_of_time_distributed_counts_once(steps, batch_size):
+    norm, x = Stock(), X[:24].reshape(6, 4, 3)
+    inputs = keras.Input((steps, 3), batch_size=batch_size)
+    spec = tf.TensorSpec((batch_size, steps, 3))
+    data = tf.data.Dataset.from_generator(lambda: np.split(x, 3), output_signature=spec)
+    sn.recalibrate(keras.Model(inputs, layers.TimeDistributed(norm)(inputs)), data)
+    assert_holds(norm, x)
+
+
+def test_what_cannot_be_counted_is_refused():
+    class Mapped(layers.Wrapper):
+        def call(self, x, training=None):
+            return tf.vectorized_map(lambda a: self.layer(a, training=training), x)
+
+    norm = Stock()
+    norm.build((None, 3))
+    with pytest.raises(ValueError, match="inside `tf.vectorized_map`"):
+        sn.recalibrate(chain(Mapped(norm), shape=(4, 3)), X[:24].reshape(6, 4, 3))
+
+
 def interrupted():
     yield X
     raise KeyboardInterrupt
@@ -208,7 +260,11 @@ def interrupted():
         (lambda: iter([X[:0]]), None, ValueError, "empty"),
         (lambda: iter([X, X * np.nan]), None, ValueError, "NaN or Inf"),
         (lambda: X[:, :2], None, ValueError, "shape"),
-        (lambda: [X, X[:2]], None, ValueError, "same number of samples"),
+        (lambda: {"a": X, "b": X[:2]}, None, ValueError, "same number of samples"),
+        (lambda: [X[:9], X[9:18], X[18:27]], None, ValueError, r"`iter\(data\)`.*list of 3"),
+        (lambda: [X, X[:2]], None, ValueError, r"`iter\(data\)`"),
+        (lambda: [(X, X), (X, X)], None, ValueError, r"`iter\(data\)`"),
+        (lambda: (X, X, X, X), None, ValueError, r"`iter\(data\)`.*tuple of 4"),
         (lambda: "data.npy", None, TypeError, "data='data.npy'"),
         (lambda: X, 0, ValueError, "steps=0"),
     ],

@@ -1,19 +1,25 @@
-"""Checks that the layers and the ops share. All of them run before any collective."""
+"""Checks of the settings that the layers, the ops and the tools take."""
 
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm.core import frames
+from tf_syncnorm import _compat
 
 Axis = int | Sequence[int]
 
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def divisors(number: int) -> list[int]:
@@ -29,18 +35,26 @@ def check_count(name: str, value: Any) -> int | None:
 
 
 def check_epsilon(epsilon: Any) -> float:
-    if not isinstance(epsilon, Real) or not 0 < float(epsilon) < math.inf:
+    if not is_number(epsilon) or not 0 < float(epsilon) < math.inf:
         raise ValueError(
             f"`epsilon` must be a positive number, such as 0.001. Received: epsilon={epsilon!r}"
         )
     return float(epsilon)
 
 
-def check_momentum(name: str, value: Any) -> None:
-    if not tf.is_tensor(value) and not (isinstance(value, Real) and 0 <= float(value) <= 1):
+def check_momentum(name: str, value: Any) -> Any:
+    """A float; or, for a schedule, the scalar variable or the graph's tensor that was given."""
+    value = _compat.plain_variable(value)
+    number, live = value, isinstance(value, tf.Variable) or tf.is_symbolic_tensor(value)
+    if tf.is_tensor(value) and value.shape == () and value.dtype.is_floating:
+        if tf.is_symbolic_tensor(value) or not tf.executing_eagerly():
+            return value
+        number = value.numpy()
+    if not is_number(number) or not 0 <= number <= 1:
         raise ValueError(
             f"`{name}` must be a number from 0 to 1, such as 0.99. Received: {name}={value!r}"
         )
+    return value if live else float(number)
 
 
 def check_axis(axis: Any, several: bool = True) -> list[int]:
@@ -53,56 +67,30 @@ def check_axis(axis: Any, several: bool = True) -> list[int]:
     return [int(a) for a in axes]
 
 
-def floating(x: tf.Tensor, dtype: Any) -> tf.Tensor:
-    """Keras casts floating-point inputs to a layer's `dtype`, and leaves the others alone."""
-    return x if x.dtype.is_floating else tf.cast(x, dtype)
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
+        raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
+    return bool(value)
 
 
-def channel_axes(axis: Axis, shape: Any) -> tuple[int, ...]:
-    """`axis` as sorted, non-negative axes of `shape`, each of a known size."""
-    shape = tf.TensorShape(shape)
-    received = f"Received: axis={axis}, input shape {shape}"
-    if shape.rank is None or shape.rank < 2:
-        raise ValueError(
-            "The input needs a known rank, with a batch and a channel axis: reshape it, or "
-            f"declare its shape with `tf.ensure_shape`. {received}"
-        )
-    given = check_axis(axis)
-    axes = tuple(sorted({a % shape.rank for a in given if -shape.rank <= a < shape.rank}))
-    if len(axes) < len(given):
-        raise ValueError(
-            f"`axis` must lie between {-shape.rank} and {shape.rank - 1}, and name no axis "
-            f"twice. {received}"
-        )
-    if any(shape[a] is None for a in axes):
-        raise ValueError(
-            "The number of channels must be known: give `axis` a size in `keras.Input` or "
-            f"with `tf.ensure_shape`. {received}"
-        )
-    return axes
+def check_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"`{name}` must be a string. Received: {name}={value!r}")
+    return value
 
 
-def align_mask(mask: Any, x: tf.Tensor, channels: tuple[int, ...]) -> tf.Tensor | None:
-    """`mask` as booleans in the shape of `x`, with size 1 on the axes `channels`."""
-    if mask is None:
-        return None
-    mask = tf.convert_to_tensor(mask)
-    others = [a for a in range(x.shape.rank) if a not in channels]
-    wanted = [x.shape[a] for a in others]
-    if mask.shape.rank is not None and (
-        mask.shape.rank > len(wanted)
-        or any(
-            size not in (None, 1) and full not in (None, size)
-            for size, full in zip(reversed(mask.shape), reversed(wanted), strict=False)
-        )
+def check_clipping(clipping: Any) -> None:
+    if clipping is not None and not (
+        isinstance(clipping, Mapping)
+        and all(b is None or is_number(b) or tf.is_tensor(b) for b in clipping.values())
     ):
         raise ValueError(
-            f"`mask` must have the shape {tuple(wanted)}, or broadcast to it, for an input of "
-            f"shape {x.shape}. Received: mask.shape={mask.shape}"
+            "`renorm_clipping` must be a dict of numbers, such as {'rmax': 3.0}. "
+            f"Received: renorm_clipping={clipping!r}"
         )
-    sizes = frames.sizes(x)
-    mask = tf.broadcast_to(tf.cast(mask, tf.bool), [sizes[a] for a in others])
-    mask.set_shape(wanted)
-    for axis in channels:
-        mask = tf.expand_dims(mask, axis)
-    return mask
+
+
+def by_name(function: Callable[..., Any], skip: int, args: Sequence[Any]) -> dict[str, Any]:
+    """`args`, which follow the first `skip` positional arguments of `function`, as keywords."""
+    bound = inspect.signature(function).bind_partial(*[None] * skip, *args)
+    return dict(list(bound.arguments.items())[skip:])

@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from tf_syncnorm import arguments, backends
 from tf_syncnorm.arguments import Axis
+from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import context, passes
-from tf_syncnorm.core.statistics import Axes, Moments
+from tf_syncnorm.core.statistics import Moments
+from tf_syncnorm.inputs import align_mask, as_rows, channel_axes
 
 __all__ = ["batch_norm", "moments"]
 
@@ -41,10 +43,7 @@ def moments(
         replicas_per_group: As for `SyncBatchNormalization`.
         name: Identifies the collective. It must be the same on every replica.
     """
-    x, channels, mask = _prepare(x, axis, mask)
-    batch = backends.resolve(backend, replicas_per_group, name, x.dtype)
-    found = passes.normalize(x, mask, channels, batch, context.current(), epsilon=None)
-    return _mean_and_variance(found.moments)
+    return _run(x, axis, mask, backend, replicas_per_group, name, epsilon=None)[1:]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -69,31 +68,32 @@ def batch_norm(
     >>> y.numpy().round(3).tolist()
     [[-1.0], [1.0]]
     """
-    x, channels, mask = _prepare(x, axis, mask)
-    size = math.prod(x.shape[a] for a in channels)
-    for label, weight in (("gamma", gamma), ("beta", beta)):
-        shape = None if weight is None else tf.convert_to_tensor(weight).shape
-        if shape is not None and shape.num_elements() not in (None, size):
-            raise ValueError(
-                f"`{label}` needs one value for each of the {size} channels. "
-                f"Received: {label}.shape={shape}"
-            )
-    epsilon = arguments.check_epsilon(epsilon)
-    batch = backends.resolve(backend, replicas_per_group, name, x.dtype)
-    found = passes.normalize(
-        x, mask, channels, batch, context.current(), epsilon=epsilon, gamma=gamma, beta=beta
-    )
-    return found.y, *_mean_and_variance(found.moments)
+    options = {"gamma": gamma, "beta": beta, "epsilon": arguments.check_epsilon(epsilon)}
+    return _run(x, axis, mask, backend, replicas_per_group, name, **options)
 
 
-def _prepare(x: Any, axis: Axis, mask: Any) -> tuple[tf.Tensor, Axes, tf.Tensor | None]:
+def _run(
+    x: Any, axis: Axis, mask: Any, backend: str, per_group: int | None, name: str, **options: Any
+) -> tuple[Any, tf.Tensor, tf.Tensor]:
+    ragged = isinstance(x, tf.RaggedTensor)
+    x, mask, restore = as_rows(x, mask, axis)
     x = tf.convert_to_tensor(x)
     if not x.dtype.is_floating:
         raise ValueError(f"`x` must be floating point: use `tf.cast`. Received: {x.dtype.name}")
-    channels = arguments.channel_axes(axis, x.shape)
-    return x, channels, arguments.align_mask(mask, x, channels)
-
-
-def _mean_and_variance(stack: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    channels = channel_axes(axis, x.shape)
+    mask, width = (
+        align_mask(mask, x, channels, leading=ragged),
+        math.prod(x.shape[a] for a in channels),
+    )
+    for label in ("gamma", "beta"):
+        shape = None if options.get(label) is None else tf.convert_to_tensor(options[label]).shape
+        if shape is not None and shape.num_elements() not in (None, width):
+            raise ValueError(
+                f"`{label}` needs one value for each of the {width} channels. "
+                f"Received: {label}.shape={shape}"
+            )
+    caller = Caller(arguments.check_name("name", name), name, x.dtype, width)
+    batch = backends.resolve(backend, per_group, caller)
+    y, stack, _ = passes.normalize(x, mask, channels, batch, context.current(), **options)
     found = Moments.unstack(stack)
-    return found.mean + found.residual, found.variance
+    return None if y is None else restore(y), found.mean + found.residual, found.variance

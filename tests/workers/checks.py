@@ -30,6 +30,24 @@ class World:
     size: int
     backend: str = "auto"
     collective: str = "HorovodAllreduce"
+    strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
+
+    def on_replicas(self, function, wrap=lambda function: function):
+        """{rank: `function(rank)`} for this process's replicas."""
+        if self.strategy.num_replicas_in_sync == 1:
+            return {self.rank: wrap(lambda: function(self.rank))()}
+        ranks = []
+
+        @tf.autograph.experimental.do_not_convert
+        def replica():
+            context = tf.distribute.get_replica_context()
+            ranks.append(int(tf.get_static_value(context.replica_id_in_sync_group)))
+            return function(ranks[-1])
+
+        results = self.strategy.experimental_local_results(
+            wrap(lambda: self.strategy.run(replica))()
+        )
+        return dict(zip(sorted(set(ranks)), results, strict=True))
 
     def report(self, name, value):
         (self.folder / f"{name}.{self.rank}.json").write_text(json.dumps(value))

@@ -15,7 +15,8 @@ from tests.workers import checks, fork
 
 # What rank 0's error must say. A rank that idles is alive, so only a timeout can notice it.
 FAULTS = {
-    "horovod": dict.fromkeys(["killed", "frozen", "skips"], "Horovod has been shut down"),
+    "horovod": dict.fromkeys(["killed", "frozen", "idles"], "Horovod has been shut down")
+    | {"skips": "different layers"},
     "multi_worker": {"killed": "Collective", "idles": "timed out", "skips": "different layers"},
 }
 TIMEOUT = 10
@@ -47,7 +48,6 @@ class Training:
         self.checkpoint = tf.train.Checkpoint(model=self.model, optimizer=self.optimizer)
 
         def traced(skip):
-            # An unknown length spares each process the compilation of islands.
             specs = [tf.TensorSpec([None, None, 4])] * 2
             return tf.function(
                 lambda x, y: strategy.run(self.update, (x, y, skip)), specs, autograph=False
@@ -123,6 +123,7 @@ def watch(folder, name, ranks):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    os.environ["TF_SYNCNORM_COMPILE"] = "0"  # Each of the many processes would compile anew.
     for engine, faults in FAULTS.items():
         launch, settings = (
             (fork.horovod, HOROVOD_SETTINGS) if engine == "horovod" else (fork.workers, {})

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tests.cases import find, step
 from tests.helpers import KERAS_3
-from tests.workers import checks
+from tests.workers import checks, messages
 
 
 def the_example_prints_the_joint_statistics(world):
@@ -34,6 +34,9 @@ CUSTOM = (
     checks.named(the_example_prints_the_joint_statistics, a_compiled_step_is_an_error)
     | ORACLE
     | checks.SHARED
+    | messages.RIGHT
+    | messages.WITHOUT_A_STRATEGY
+    | messages.REFUSED
     | checks.named(checks.a_layer_in_a_while_loop, checks.jacobians_and_forward_mode)
 )
 HOROVOD = {

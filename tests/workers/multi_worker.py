@@ -133,16 +133,6 @@ def training_outside_run_is_refused(world):
         step(layer, *case.inputs(world.rank))
 
 
-def workers_that_skip_different_layers_fail(world):
-    case = find("even", 4)
-    with world.strategy.scope():
-        layer = case.layer(name=f"norm_{world.rank}")
-    x, _ = case.inputs(world.rank)
-    for wrap in (checks.eager, tf.function):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="reached different layers"):
-            wrap(lambda: world.strategy.run(lambda: layer(x, training=True)))()
-
-
 def a_parameter_server_is_refused(world):
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     strategy = tf.distribute.ParameterServerStrategy(resolver)
@@ -161,7 +151,6 @@ CHECKS = checks.oracle_checks(4, ["groups_of_2_nan"], matches_the_oracle) | chec
     fit_matches_one_device,
     training_outside_run_is_refused,
     the_chief_predicts_and_saves_alone,
-    workers_that_skip_different_layers_fail,
 )
 
 

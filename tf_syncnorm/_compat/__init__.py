@@ -72,6 +72,9 @@ NO_AUTOCAST: dict[str, Any] = {"autocast" if KERAS_3 else "experimental_autocast
 
 SEVERAL_AXES = not KERAS_3
 
+# Keras 2's layers read a mask of numbers as weights, and count a variable momentum as a weight.
+WEIGHTED_MASKS = MOMENTUM_IS_A_WEIGHT = not KERAS_3
+
 RENORM = (
     not KERAS_3
     or "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
@@ -89,6 +92,22 @@ def tf_variable(weight: Any) -> tf.Variable:
     return weight._value if KERAS_3 else weight
 
 
+def plain_variable(value: Any) -> Any:
+    """`value`, or the TensorFlow variable behind it if it is a Keras 3 one."""
+    return tf_variable(value) if KERAS_3 and isinstance(value, keras.Variable) else value
+
+
+def propagated(inputs: Any, mask: Any) -> bool:
+    """Whether `mask` is of the kind that Keras has attached to a layer's `inputs`.
+
+    A functional model hands over a copy of that mask, so only the shapes can be compared.
+    """
+    attached: Any = getattr(inputs, "_keras_mask", None)
+    if attached is None and not KERAS_3:  # Its cast to the compute dtype drops the mask.
+        attached = getattr(_call_context().inputs, "_keras_mask", None)
+    return tf.is_tensor(attached) and tf.is_tensor(mask) and attached.shape == mask.shape
+
+
 def building() -> bool:
     """Whether Keras is calling a layer only to learn its shapes."""
     graph = tf.compat.v1.get_default_graph()
@@ -100,7 +119,9 @@ def building() -> bool:
 
 def exporting() -> bool:
     """Whether Keras 2 is tracing a layer into a SavedModel."""
-    if KERAS_3:
-        return False
+    return not KERAS_3 and bool(_call_context().saving)
+
+
+def _call_context() -> Any:
     engine = inspect.getmodule(keras.layers.Layer)
-    return bool(engine.base_layer_utils.call_context().saving)  # type: ignore[union-attr]
+    return engine.base_layer_utils.call_context()  # type: ignore[union-attr]

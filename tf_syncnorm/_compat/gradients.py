@@ -4,17 +4,24 @@ In a graph, `tf.custom_gradient` puts its closure in a registry that is never cl
 keeps every model that it has seen. Here the closure belongs to one op.
 """
 
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
 
+from tf_syncnorm._compat import tracing
+
 Tensors = Sequence[tf.Tensor | None]
+Backward = Callable[[Tensors, Tensors], Tensors]
+
+_thread = threading.local()
 
 
 def attach(
-    forward: Callable[[], Tensors], inputs: Tensors, backward: Callable[[Tensors, Tensors], Tensors]
+    forward: Callable[[], Tensors], inputs: Tensors, backward: Backward, after: Tensors = ()
 ) -> Tensors:
     """Returns `forward()`, a function of `inputs`. Any entry of either may be None.
 
@@ -23,10 +30,12 @@ def attach(
 
     `tf.vectorized_map` and SavedModel keep ops but not closures. They differentiate the ops of
     `forward` instead, so it must not stop its own gradient.
+
+    The tensors `after` get no gradient, but are differentiated only after `backward` has run.
     """
     with record.stop_recording():
         values = forward()
-        made, given = _present(values), _present(inputs)
+        made, given, after = _present(values), _present(inputs), _present(after)
 
         def gradient(*incoming: Any) -> list[Any]:
             # A graph passes None for an output that nothing uses, and a gather passes slices.
@@ -35,7 +44,8 @@ def attach(
                 for y, dy in zip(made, incoming, strict=False)
             ]
             found = backward(_like(values, made), _like(values, dense))
-            return [dx for x, dx in zip(inputs, found, strict=True) if x is not None]
+            own = [dx for x, dx in zip(inputs, found, strict=True) if x is not None]
+            return own + [None] * len(after)
 
         if tf.executing_eagerly():
             made = [tf.identity(y) for y in made]
@@ -43,11 +53,27 @@ def attach(
             graph, skipped = tf.compat.v1.get_default_graph(), [None] * len(made)
             rule = {"IdentityN": lambda _, *incoming: skipped + gradient(*incoming)}
             with graph._override_gradient_function(rule):
-                made = tf.identity_n(made + given)[: len(made)]
+                made = tf.identity_n(made + given + after)[: len(made)]
     # Forward mode runs `backward` at once, so any tape around it must know the outputs by then.
-    record.record_operation_backprop_only("SyncNorm", made, given, gradient)
-    record.record_operation_forwardprop_only("SyncNorm", made, given, gradient, None)
+    record.record_operation_backprop_only("SyncNorm", made, given + after, gradient)
+    record.record_operation_forwardprop_only("SyncNorm", made, given + after, gradient, None)
     return _like(values, made)
+
+
+def attach_in_order(forward: Callable[[], Tensors], inputs: Tensors, backward: Backward) -> Tensors:
+    """As `attach`. A thread's `backward`s run in the reverse order of its calls, whatever the loss.
+
+    That holds within one graph, or between eager calls.
+    """
+    # `tf.custom_gradient` would follow the links, and claim all earlier variables as its own.
+    if tracing.in_custom_gradient():
+        return attach(forward, inputs, backward)
+    by_graph = vars(_thread).setdefault("latest", weakref.WeakKeyDictionary())
+    # The latest call that a tape recorded is kept too, or one that it did not would cut the chain.
+    latest = by_graph.setdefault(tf.compat.v1.get_default_graph(), {})
+    outputs = attach(forward, inputs, backward, [link() for link in latest.values()])
+    latest[tracing.recording()] = weakref.ref(outputs[-1])
+    return outputs
 
 
 def _present(tensors: Tensors) -> list[tf.Tensor]:

@@ -100,17 +100,22 @@ def forget_traces(layers: list[Layer]) -> None:
             cache.clear()
 
 
-def refresh_compiled(layers: list[Layer]) -> None:
-    """Updates what `compile` noted about `layers`, in every model that holds one."""
-    for model in _instances(keras.Model):
-        state = vars(model)
-        if not (state.get("compiled") or state.get("_compiled_trainable_state")):
-            continue
-        held = set(model._flatten_layers()).intersection(layers)
-        noted = state.get("_compiled_trainable_state", {})
-        for layer in held:
-            if layer in noted:
-                noted[layer] = layer.trainable
-        if held and KERAS_3 and state.get("_jit_compile"):
-            model.jit_compile = False
-            model.jit_compile = True  # The setter asks the layers again.
+def compiled_models(layers: list[Layer]) -> dict[Layer, set[Layer]]:
+    """Every compiled model that holds some of `layers`, and which."""
+    models = _instances(keras.Model)
+    compiled = (
+        m for m in models if vars(m).get("compiled") or vars(m).get("_compiled_trainable_state")
+    )
+    return {m: held for m in compiled if (held := set(m._flatten_layers()).intersection(layers))}
+
+
+def compiles_whole(model: Layer) -> bool:
+    """Whether `compile` asked the model's layers about XLA, as Keras 3's does, and they agreed."""
+    return KERAS_3 and bool(vars(model).get("_jit_compile"))
+
+
+def note_trainable(model: Layer, layers: set[Layer]) -> None:
+    """Keras 2's `fit` goes by what `compile` noted about each layer."""
+    noted = vars(model).get("_compiled_trainable_state", {})
+    for layer in layers.intersection(noted):
+        noted[layer] = layer.trainable

@@ -1,6 +1,7 @@
 """What the model tools need to know of a model, its weights and its graph."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -99,6 +100,17 @@ def own_training_flag(layer: Layer) -> Iterator[None]:
         yield
     finally:
         context["training"] = before
+
+
+def only_for_shapes() -> bool:
+    """Whether an RNN is making the extra call on its first step, whose output it throws away."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        names = frame.f_locals if frame.f_code.co_name == "rnn" else {}
+        if "input_time_zero" in names and "output_time_zero" not in names:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def subgraph(op: tf.Operation, attribute: str) -> tf.Graph:

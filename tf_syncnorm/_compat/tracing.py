@@ -2,10 +2,16 @@
 
 import contextlib
 import inspect
+from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.eager import context, record
+
+# What `merge_call` raises in a replica once the step has failed elsewhere.
+ReplicaStopped = mirrored_run._RequestedStop
 
 
 def in_xla() -> bool:
@@ -38,12 +44,40 @@ def vectorizing() -> bool:
     return _called_from("_pfor_impl")
 
 
+def in_custom_gradient() -> bool:
+    """Whether `tf.custom_gradient` or `tf.recompute_grad` is tracing a forward pass."""
+    return _called_from("_graph_mode_decorator")
+
+
 def _called_from(function: str) -> bool:
     """For the parts of TensorFlow that set no flag."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None
+
+
+@contextlib.contextmanager
+def outside_everything() -> Iterator[None]:
+    """Eager execution, from inside any graph."""
+    with context.eager_mode(), record.stop_recording():
+        yield
+
+
+def bare_variable(value: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that no strategy, creator or `tf.function` has a say in."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+    )
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
+def must_run(*ops: Any) -> None:
+    """The backward graph of a tape around a function runs only the ops that its results need."""
+    graph = tf.compat.v1.get_default_graph()
+    if tf.inside_function() and not getattr(graph, "_add_control_dependencies", False):
+        graph.control_outputs.extend(ops)
 
 
 def barrier(value: tf.Tensor) -> tf.Tensor:

@@ -7,9 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm.arguments import check_count
-from tf_syncnorm.backends import horovod, strategy
+from tf_syncnorm.backends import horovod, launchers, strategy
 from tf_syncnorm.backends.communicator import Communicator
-from tf_syncnorm.backends.replicas import OrderedReplicas, Replicas, check_groups
+from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.processes import Registered
+from tf_syncnorm.backends.replicas import Rehearsal, check_groups
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES, TPUReplicas
 from tf_syncnorm.core.passes import Batch
 
@@ -36,7 +38,7 @@ def register_backend(name: str, factory: Callable[[], Communicator]) -> None:
 
 def check_backend(backend: Any) -> None:
     known = [*BUILT_IN, *_factories]
-    if backend not in known:
+    if not isinstance(backend, str) or backend not in known:
         raise ValueError(
             f"`backend` must be one of {known}; add your own with `register_backend` first. "
             f"Received: backend={backend!r}"
@@ -70,56 +72,58 @@ def choose(backend: str, distribution: tf.distribute.Strategy | None) -> Route:
     return Route.TPU if isinstance(distribution, TPU_STRATEGIES) else Route.STRATEGY
 
 
-def resolve(backend: str, replicas_per_group: int | None, name: str, dtype: tf.DType) -> Batch:
-    """The batch that this replica belongs to. `name` identifies the caller on all replicas."""
+def resolve(backend: str, replicas_per_group: int | None, caller: Caller) -> Batch:
+    """The batch that this replica belongs to, for one call."""
     check_backend(backend)
     per_group = check_count("replicas_per_group", replicas_per_group)
     context = strategy.replica_context() if backend in BUILT_IN else None
     route = choose(backend, context and context.strategy)
+    batch: Batch
     if route is Route.REGISTERED:
-        return OrderedReplicas(_create(backend), per_group, dtype)
-    if route is Route.HOROVOD:
-        communicator = horovod.HorovodCommunicator(name)
-        check_groups(communicator.hvd.size(), per_group)
-        return OrderedReplicas(communicator, per_group, dtype)
-    if context and route is Route.TPU:
-        return TPUReplicas(context.num_replicas_in_sync, per_group)
-    if context:
-        return Replicas(strategy.StrategyCommunicator(context, name), per_group, dtype)
-    if backend == "auto":
-        horovod.check_not_forgotten()
-    # Outside `strategy.run` the tensor at hand is the whole batch.
-    check_groups(tf.distribute.get_strategy().num_replicas_in_sync, per_group)
-    return Batch()
+        batch = Registered(caller, per_group, _create(backend))
+        isolated = tf.get_static_value(batch.size) == 1
+    elif route is Route.HOROVOD:
+        batch = horovod.Ranks(caller, per_group)
+        isolated = batch.hvd.size() == 1
+    elif context and route is Route.TPU:
+        batch, isolated = TPUReplicas(context.num_replicas_in_sync, per_group), False
+    elif context:
+        batch = strategy.StrategyReplicas(caller, per_group, context)
+        isolated = not strategy.spans_processes(context.strategy)
+    else:
+        if backend == "auto":
+            horovod.check_not_forgotten()
+        # Outside `strategy.run` the tensor at hand is the whole batch.
+        check_groups(tf.distribute.get_strategy().num_replicas_in_sync, per_group)
+        batch, isolated = Batch(), True
+    if isolated:
+        launchers.note_isolation()
+    return batch
 
 
 def rehearse(
     backend: str,
     per_group: int | None,
-    dtype: tf.DType,
+    caller: Caller,
     distribution: tf.distribute.Strategy,
     sent: list[tf.Tensor],
 ) -> Batch:
     """As `resolve` inside `distribution.run`, but the messages only join the list `sent`."""
+
+    def note(message: tf.Tensor, groups: Any) -> tf.Tensor:
+        sent.append(message)
+        return message
+
     check_backend(backend)
     route, size = choose(backend, distribution), distribution.num_replicas_in_sync
     if route is Route.TPU:
-        return TPUReplicas(size, per_group, lambda t, _: _Rehearsal(size, sent).all_sum(t))
+        return TPUReplicas(size, per_group, note)
     if route is Route.REGISTERED:
         size = int(tf.get_static_value(_create(backend).size) or 1)
     elif route is Route.HOROVOD and (hvd := horovod.running()):
         size = hvd.size()
     # On one device, show what several replicas would send as one group.
-    return Replicas(_Rehearsal(size if size > 1 else per_group or 2, sent), per_group, dtype)
-
-
-class _Rehearsal(Communicator):
-    def __init__(self, size: int, sent: list[tf.Tensor]) -> None:
-        self.size, self.rank, self.sent = size, 0, sent
-
-    def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        self.sent.append(tensor)
-        return tensor
+    return Rehearsal(caller, per_group, size if size > 1 else per_group or 2, sent)
 
 
 def _create(backend: str) -> Communicator:

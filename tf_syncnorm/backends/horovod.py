@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterable
@@ -12,7 +11,9 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import gradients
 from tf_syncnorm._compat.tracing import in_xla
-from tf_syncnorm.backends.communicator import Communicator
+from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.processes import Ordered
+from tf_syncnorm.backends.replicas import check_groups
 
 _INIT = "Run `import horovod.tensorflow as hvd; hvd.init()` before the first training step."
 
@@ -59,37 +60,45 @@ def require() -> Any:
     return hvd
 
 
-class HorovodCommunicator(Communicator):
+class Ranks(Ordered):
     """Size and rank are read when the step runs, so a traced step survives a resize."""
 
-    def __init__(self, name: str) -> None:
-        self.hvd = require()
-        self.name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    def __init__(self, caller: Caller, per_group: int | None) -> None:
+        self.hvd, self.graph = require(), tf.compat.v1.get_default_graph()
         if in_xla():
             raise RuntimeError(
-                f"'{name}' cannot synchronise through Horovod inside a `jit_compile=True` step. "
-                "Use `jit_compile=False`; the layer compiles its own heavy parts anyway."
+                f"'{caller.name}' cannot synchronise through Horovod inside a `jit_compile=True` "
+                "step. Use `jit_compile=False`; the layer compiles its own heavy parts anyway."
             )
+        check_groups(self.hvd.size(), per_group)
+        super().__init__(caller, per_group)
 
     @functools.cached_property
-    def size(self) -> tf.Tensor:  # type: ignore[override]
+    def size(self) -> tf.Tensor:
         return self.hvd.size_op()
 
     @functools.cached_property
-    def rank(self) -> tf.Tensor:  # type: ignore[override]
+    def rank(self) -> tf.Tensor:
         return self.hvd.rank_op()
 
-    def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
+    def all_sum(self, sealed: tf.Tensor, direction: int) -> tf.Tensor:
+        # Horovod pairs messages by name. Layers of one width share theirs, so ranks at different
+        # layers meet and fail on the header, where they would otherwise wait for ever.
         # `hvd.elastic.run` recovers only from an error that says "HorovodAllreduce". Any
         # other it swallows, and training ends as if it were complete.
-        name = f"HorovodAllreduce_syncnorm_{self.name}_{tensor.dtype.name}"
-        return _named_all_sum(name, tensor.dtype)(tensor)
+        name = f"HorovodAllreduce_syncnorm_{sealed.dtype.name}_{self.caller.width}_{direction}"
+        if tf.compat.v1.get_default_graph() is not self.graph:
+            # The backward graphs of several nested functions may run at the same time.
+            name += f"_{self.caller.marks.by_use}"
+        total = _named_all_sum(name, sealed.dtype)(sealed)
+        total.set_shape(sealed.shape)
+        return total
 
 
 @functools.cache
 def _named_all_sum(name: str, dtype: tf.DType) -> Any:
-    """Horovod pairs messages by op name. In a graph of its own the op keeps `name`, whether
-    a rank runs eagerly, in a `tf.function`, or in a retraced one."""
+    """In a graph of its own the op keeps `name`, whether a rank runs eagerly, in a
+    `tf.function`, or in a retraced one."""
     hvd = require()
     # Or `tape.jacobian` would send its rows at once, all under one name.
     gradients.vectorize_elementwise("HorovodAllreduce")

@@ -1,13 +1,18 @@
 """MirroredStrategy and MultiWorkerMirroredStrategy."""
 
-import zlib
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from tf_syncnorm._compat import tracing
-from tf_syncnorm.backends.communicator import Communicator
+from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.processes import Processes
+from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, Number
+from tf_syncnorm.backends.watchdog import logger
+from tf_syncnorm.core.context import Context
 
 _PARAMETER_SERVERS = (
     tf.distribute.experimental.ParameterServerStrategy,
@@ -29,78 +34,103 @@ def replica_context() -> tf.distribute.ReplicaContext | None:
     return tf.distribute.get_replica_context() if several else None
 
 
-class StrategyCommunicator(Communicator):
-    def __init__(self, context: tf.distribute.ReplicaContext, name: str) -> None:
-        self.context = context
-        self.name = name
-        self.size = context.num_replicas_in_sync
-        self.rank = context.replica_id_in_sync_group
+class StrategyReplicas(Processes):
+    """The replicas of one process compare their messages in Python, and need no header."""
 
-    def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        strategy = self.context.strategy
+    def __init__(self, caller: Caller, per_group: int | None, context: Any) -> None:
+        self.context, self.call = context, object()
+        super().__init__(caller, per_group)
+
+    @property
+    def size(self) -> Number:
+        return self.context.num_replicas_in_sync
+
+    @property
+    def rank(self) -> Number:
+        return self.context.replica_id_in_sync_group
+
+    def add(self, message: tf.Tensor, direction: int, context: Context) -> tf.Tensor:
+        strategy, name = self.context.strategy, self.caller.name
         if tracing.vectorizing():
             raise RuntimeError(
-                f"'{self.name}' cannot synchronise inside `tf.vectorized_map` or `tape.jacobian` "
-                "under a strategy, because each replica vectorises alone. Use a Python loop; for "
-                "a Jacobian, call `tape.gradient` once for each row, on a persistent tape."
+                f"'{name}' cannot synchronise inside `tf.vectorized_map` or `tape.jacobian` under "
+                "a strategy, because each replica vectorises alone. Use a Python loop; for a "
+                "Jacobian, call `tape.gradient` once for each row, on a persistent tape. In place "
+                "of `TimeDistributed(layer)`, call the layer on the whole sequence."
             )
-        if not tracing.in_xla():
-            parts = self._meet(tensor)
-            if shares_memory(strategy):
-                # A ring would cost more than a small layer. `add_n` may change its order of
-                # addition from one replica to the next, and so their last bits.
-                return tf.reduce_sum(tf.stack(parts), 0)
-            if len(parts) < self.size and tensor.dtype == tf.float64:
-                return self._signed_sum(tensor)
-        elif not tracing.all_reduces_in_xla(strategy):
+        if tracing.in_xla() and not tracing.all_reduces_in_xla(strategy):
             raise RuntimeError(
-                f"'{self.name}' cannot synchronise inside a `jit_compile=True` step: under "
+                f"'{name}' cannot synchronise inside a `jit_compile=True` step: under "
                 f"{type(strategy).__name__}, XLA can all-reduce on GPUs only. Use "
                 "`jit_compile=False`; the layer compiles its own heavy parts anyway."
             )
-        return self.context.all_reduce(tf.distribute.ReduceOp.SUM, tensor)
+        if tracing.in_xla() or spans_processes(strategy):
+            return super().add(message, direction, context)
+        parts = self._meet(message, direction)
+        if shares_memory(strategy):
+            # A ring would cost more than a small layer. `add_n` may change its order of
+            # addition from one replica to the next, and so their last bits.
+            return tf.reduce_sum(tf.stack(parts), 0)
+        return self.send(message, direction)
 
-    def _signed_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Workers pair collectives by order alone, so a forward message says whose it is."""
-        mark = zlib.crc32(self.name.encode())
-        message = tf.concat([tf.reshape(tensor, [-1]), tf.constant([mark], tf.float64)], 0)
-        total = self.context.all_reduce(tf.distribute.ReduceOp.SUM, message)
-        complaint = (
-            f"The workers reached different layers at once: '{self.name}' here. Every worker "
-            "must call the same synchronised layers, under the same names, in the same order."
-        )
-        tf.debugging.Assert(tf.equal(total[-1], float(mark * self.size)), [complaint])
-        return tf.reshape(total[:-1], tf.shape(tensor))
+    def send(self, sealed: tf.Tensor, direction: int) -> tf.Tensor:
+        with self._meeting():
+            return self.context.all_reduce(tf.distribute.ReduceOp.SUM, sealed)
 
-    def _meet(self, tensor: tf.Tensor) -> list[tf.Tensor]:
-        """The tensors of this process's replicas, checked to come from this very layer."""
+    def _meet(self, message: tf.Tensor, direction: int) -> list[tf.Tensor]:
+        """The messages of this process's replicas, checked to come from this very call."""
         try:
-            arrivals = self.context.merge_call(_collect, (_Arrival(self.name, tensor),))
+            with self._meeting():
+                arrivals = self.context.merge_call(_collect, (_Arrival(self, message, direction),))
+        except tracing.ReplicaStopped:
+            # The strategy has its own error by now, which names no layer.
+            if direction:
+                logger.warning(f"{self.describe(direction)} never had an answer. {SAME_LOSSES}")
+            raise
+        ours = [a for a in arrivals if isinstance(a, _Arrival)]
+        if len(ours) < len(arrivals) or len({a.label for a in ours}) > 1:
+            names = sorted({a.sender.caller.name for a in ours})
+            raise RuntimeError(
+                f"The replicas reached different layers at once: {names}. "
+                f"{SAME_CALLS} {SAME_LOSSES}"
+            )
+        self.call = ours[0].sender.call
+        return [arrival.message for arrival in ours]
+
+    @contextlib.contextmanager
+    def _meeting(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             if "defining a new graph" not in str(error):
                 raise
             raise RuntimeError(
-                f"'{self.name}' cannot synchronise inside `tf.cond`, `tf.while_loop` or a "
+                f"'{self.caller.name}' cannot synchronise inside `tf.cond`, `tf.while_loop` or a "
                 "nested `tf.function`, because the strategy's replicas cannot meet there. "
-                "Use Python control flow (`for i in range(n)`, a Python `training` flag), "
-                "remove the inner `tf.function`, or put the loop around `strategy.run`."
+                "Use Python control flow (`for i in range(n)`, a Python `training` flag, "
+                "`unroll=True` on an RNN), remove the inner `tf.function`, or put the loop around "
+                "`strategy.run`."
             ) from None
-        if len(names := {arrival.name for arrival in arrivals}) > 1:
-            raise RuntimeError(
-                f"The replicas reached different layers at once: {sorted(names)}. Every replica "
-                "must call the same synchronised layers in the same order."
-            )
-        return [arrival.tensor for arrival in arrivals]
 
 
 @dataclass
 class _Arrival:
-    name: str
-    tensor: tf.Tensor
+    sender: StrategyReplicas
+    message: tf.Tensor
+    direction: int
+
+    @property
+    def label(self) -> Any:
+        """The replicas of a call have shared the first one's `call` since their forward message."""
+        return self.sender.caller.identity, self.direction and (self.direction, self.sender.call)
 
 
 def _collect(strategy: tf.distribute.Strategy, arrival: Any) -> Any:
     return strategy.experimental_local_results(arrival)
+
+
+def spans_processes(strategy: tf.distribute.Strategy) -> bool:
+    return bool(len(strategy.extended.worker_devices) < strategy.num_replicas_in_sync)
 
 
 def shares_memory(strategy: tf.distribute.Strategy) -> bool:
@@ -125,8 +155,7 @@ def check_variable(variable: tf.Variable, name: str) -> None:
         return
     # An eager call in one process sees the whole batch. A worker sees only its own part,
     # and a graph traced here would stay unsynchronised if `strategy.run` reused it.
-    alone = len(owner.extended.worker_devices) == owner.num_replicas_in_sync
-    if not (alone and tf.executing_eagerly()):
+    if spans_processes(owner) or not tf.executing_eagerly():
         raise RuntimeError(
             f"'{name}' belongs to a strategy with {owner.num_replicas_in_sync} replicas, but was "
             "called with `training=True` outside `strategy.run`, where it cannot synchronise. "

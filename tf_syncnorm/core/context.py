@@ -52,7 +52,8 @@ def current(portable: bool = False) -> Context:
     if tracing.in_xla():
         return Context(xla=True, portable=portable)
     # XLA refuses the ops that a debugger adds.
-    if portable or not wanted or tf.executing_eagerly() or tracing.instrumented():
+    in_function = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
+    if portable or not wanted or not in_function or tracing.instrumented():
         return Context(portable=portable)
     kind = _device_kind()
     return Context(xla=True, islands=True, cpu=kind == "CPU") if _compiles(kind) else Context()

@@ -52,7 +52,8 @@ class Frame:
                     self.runs[a - 1] += self.runs.pop(a)
         self.axes, self.channels, self.loose = map(self._find, (axes, channels, self.loose))
         self.padded = tuple(a for a in self.loose if a in self.axes)
-        self.sizes = self.head = None
+        self.sizes: tf.Tensor = None
+        self.head = None
         if self.loose:
             self.shape = tf.shape(x)
             self.sizes = self._merged(sizes(x)) if self._merges else self.shape

@@ -60,18 +60,21 @@ def measure(plan: Plan, x: Pieces, mask: Pieces | None, sizes: Maybe, seat: Mayb
         pivot = tf.reduce_sum(tf.cast(x[0][first], dtype), plan.axes, keepdims=True)
     else:
         count = _sum(plan, (tf.cast(piece, dtype) for piece in mask))
-        data = map(kept, (tf.cast(piece, dtype) for piece in x), mask)
+        data = map(_weighted, map(kept, (tf.cast(piece, dtype) for piece in x), mask), mask)
         pivot = fence(per_element(_sum(plan, data), count))
 
     def mean_of(deviations: list[tf.Tensor], squared: bool) -> tf.Tensor:
-        padded = []
+        def power(values: tf.Tensor) -> tf.Tensor:
+            return tf.square(values) if squared else values
+
         if mask is not None:
-            deviations = list(map(kept, deviations, mask))
+            terms = list(map(_weighted, map(power, map(kept, deviations, mask)), mask))
         elif plan.padded:
-            *deviations, last = deviations
-            padded = [_without_padding(plan, last, squared, sizes, deviations)]
-        powers = map(tf.square, deviations) if squared else deviations
-        return per_element(_sum(plan, [*powers, *padded]), count)
+            *whole, last = deviations
+            terms = [*map(power, whole), _without_padding(plan, last, squared, sizes, whole)]
+        else:
+            terms = list(map(power, deviations))
+        return per_element(_sum(plan, terms), count)
 
     offset = mean_of([_widened(plan, piece) - pivot for piece in x], squared=False)
     mean = fence(pivot + offset)
@@ -115,7 +118,10 @@ def statistic_gradients(
         dtype, moments = dtype_for(x[0]), _unpack(plan, stack)
         if mask is not None:
             # A masked element that holds NaN gets dy = 0, and 0 * NaN would still spread.
-            x = tuple(kept(p, m | tf.math.is_finite(p)) for p, m in zip(x, mask, strict=True))
+            x = tuple(
+                kept(p, tf.cast(m, tf.bool) | tf.math.is_finite(p))
+                for p, m in zip(x, mask, strict=True)
+            )
         inverse = tf.math.rsqrt(moments.variance + plan.epsilon)
         scale = _per_channel(plan, gamma, x[0], 1) * inverse
         dbeta = _sum(plan, (_widened(plan, piece) for piece in dy))
@@ -137,17 +143,26 @@ def input_gradient(
     message: tf.Tensor,
     seat: Maybe,
     gamma: Maybe,
-) -> tf.Tensor:
-    """dx, from dy and the whole batch's gradients of (mean, variance)."""
-    x, keep = _joined(pieces), mask and _joined(mask)
+) -> tuple[tf.Tensor, Maybe]:
+    """dx, and the gradient of a mask of weights, from dy and the batch's d(mean, variance)."""
+    x, keep = _joined(pieces), None if mask is None else _joined(mask)
     dtype, moments = dtype_for(x), _unpack(plan, stack)
     totals = tf.unstack(plan.codec.decode_gradients(message, _shape(plan, x), seat), 2)
     dmean, dvariance = (per_element(_wide(plan, t), moments.count) for t in totals)
     scale = _per_channel(plan, gamma, x, 1) * tf.math.rsqrt(moments.variance + (plan.epsilon or 1))
     slope = 2 * dvariance
     scale, slope, shift = _fenced(plan, scale, slope, dmean - moments.residual * slope)
-    dx = kept(kept(tf.cast(x, dtype) - moments.mean, keep) * slope + shift, keep)
-    return tf.cast(dx if dy is None else dx + tf.cast(_joined(dy), dtype) * scale, x.dtype)
+    centred = tf.cast(x, dtype) - moments.mean
+    dx = _weighted(kept(kept(centred, keep) * slope + shift, keep), keep)
+    dx = tf.cast(dx if dy is None else dx + tf.cast(_joined(dy), dtype) * scale, x.dtype)
+    if keep is None or keep.dtype == tf.bool:
+        return dx, None
+    centred = kept(centred - moments.residual, tf.math.is_finite(x))
+    return dx, centred * dmean + (centred * centred - moments.variance) * dvariance
+
+
+def _weighted(values: tf.Tensor, mask: Maybe) -> tf.Tensor:
+    return values if mask is None or mask.dtype == tf.bool else values * mask
 
 
 def _sum(plan: Plan, pieces: Iterable[tf.Tensor]) -> tf.Tensor:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat.gradients import Tensors, attach
+from tf_syncnorm._compat import gradients
+from tf_syncnorm._compat.gradients import Tensors
 from tf_syncnorm.core import islands, kernels
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.frames import Frame
@@ -33,6 +34,11 @@ class Batch:
     def axes(self, x: tf.Tensor, channels: Axes) -> Axes:
         """The axes of `x` that a shard's statistics run over."""
         return tuple(a for a in range(x.shape.rank) if a not in channels)
+
+    def attach(
+        self, forward: Callable[[], Tensors], inputs: Tensors, backward: gradients.Backward
+    ) -> Tensors:
+        return gradients.attach(forward, inputs, backward)
 
     def merge(self, message: tf.Tensor, context: Context) -> tf.Tensor:
         """Joins the shards' forward messages."""
@@ -70,7 +76,10 @@ def normalize(
     beta: Any = None,
     moving: Moving | None = None,
 ) -> Result:
-    """Normalises one shard of `batch`. With no `epsilon` it only measures, and `y` is None."""
+    """Normalises one shard of `batch`. With no `epsilon` it only measures, and `y` is None.
+
+    `mask` holds booleans, or a weight for each element of `x` in the statistics' dtype.
+    """
     follow, old = moving or Moving()
     gamma, beta = (_read(weight, x) for weight in (gamma, beta))
     frame = Frame(x, batch.axes(x, channels), channels, context.islands)
@@ -90,17 +99,19 @@ def normalize(
         moved.extend(new)
         return frame.cut(y), moments
 
-    def backward(outputs: Tensors, gradients: Tensors) -> Tensors:
-        (_, moments), (dy, dmoments) = outputs, gradients
+    def backward(outputs: Tensors, incoming: Tensors) -> Tensors:
+        (_, moments), (dy, dmoments) = outputs, incoming
         if dy is not None:
             dy.set_shape(x.shape)
         # A second tape must see `x` being padded. Grappler then reuses the forward pass's copy.
         shard = *map(frame.pad, (x, dy, mask)), moments
         message, *dweights = run(kernels.statistic_gradients, *shard, dmoments, seat, gamma, beta)
         message = batch.sum(message, context)
-        return frame.cut(run(kernels.input_gradient, *shard, message, seat, gamma)), *dweights
+        dx, dmask = run(kernels.input_gradient, *shard, message, seat, gamma)
+        return frame.cut(dx), *dweights, frame.cut(dmask)
 
-    y, moments = attach(forward, (x, gamma, beta), backward)
+    weights = mask if mask is not None and mask.dtype.is_floating else None
+    y, moments = batch.attach(forward, (x, gamma, beta, weights), backward)
     return Result(y, moments, tuple(moved))
 
 

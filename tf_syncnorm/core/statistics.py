@@ -96,7 +96,8 @@ def average(parts: Moments, add: Adder) -> Moments:
 
 
 def per_element(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    return total / tf.maximum(count, 1)
+    """`total / count`, where the total of no elements is 0. Weights may add up to less than 1."""
+    return total / (count + tf.cast(tf.equal(count, 0), count.dtype))
 
 
 def non_negative(value: tf.Tensor) -> tf.Tensor:
@@ -105,8 +106,10 @@ def non_negative(value: tf.Tensor) -> tf.Tensor:
 
 
 def kept(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """`values`, with zeros where `mask` is false. A product would let a NaN through."""
+    """`values`, with zeros where `mask` is false or 0. A product would let a NaN through."""
     if mask is None:
         return values
+    if mask.dtype != tf.bool:
+        mask = tf.not_equal(mask, 0)
     # With a scalar zero, grappler gives up its layout pass for the whole model.
     return tf.where(mask, values, tf.zeros([1] * values.shape.rank, values.dtype))

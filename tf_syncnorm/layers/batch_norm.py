@@ -6,9 +6,13 @@ import tensorflow as tf
 
 from tf_syncnorm import _compat, arguments, backends
 from tf_syncnorm._compat import keras, tracing
+from tf_syncnorm.backends.identity import Identity
 from tf_syncnorm.core import context, passes
+from tf_syncnorm.inputs import as_rows, channel_axes
 from tf_syncnorm.layers import moving, renorm
 from tf_syncnorm.layers.shards import Shard
+
+_MOMENTA = ("momentum", "renorm_momentum")
 
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.
@@ -49,6 +53,15 @@ class BatchNormalization(keras.layers.BatchNormalization):
         replicas_per_group: int | None = None,
         **kwargs: Any,
     ) -> None:
+        kwargs = dict(momentum=momentum, **arguments.by_name(super().__init__, 3, args), **kwargs)
+        synchronized = arguments.check_flag(
+            "synchronized", kwargs.pop("synchronized", synchronized)
+        )
+        for name in {"center", "scale", "trainable", "renorm"} & kwargs.keys():
+            kwargs[name] = arguments.check_flag(name, kwargs[name])
+        if kwargs.get("fused") is not None:
+            kwargs["fused"] = arguments.check_flag("fused", kwargs["fused"])
+        arguments.check_clipping(kwargs.get("renorm_clipping"))
         for name in ("virtual_batch_size", "adjustment"):
             if (value := kwargs.pop(name, None)) is not None:
                 raise ValueError(
@@ -60,9 +73,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
                 "`renorm` needs Keras 2, or Keras 3.14 or newer: run `pip install -U keras` on "
                 f"Python 3.11 or newer. Received: renorm=True, on Keras {keras.version()}"
             )
-        arguments.check_axis(axis, _compat.SEVERAL_AXES)
-        arguments.check_momentum("momentum", momentum)
-        arguments.check_momentum("renorm_momentum", kwargs.get("renorm_momentum", 0.99))
+        axes = arguments.check_axis(axis, _compat.SEVERAL_AXES)
+        momenta = {n: arguments.check_momentum(n, kwargs.pop(n)) for n in _MOMENTA if n in kwargs}
         epsilon = arguments.check_epsilon(epsilon)
         backends.check_backend(backend)
         replicas_per_group = arguments.check_count("replicas_per_group", replicas_per_group)
@@ -71,7 +83,11 @@ class BatchNormalization(keras.layers.BatchNormalization):
                 "`replicas_per_group` has no effect with `synchronized=False`: drop one of "
                 f"them. Received: replicas_per_group={replicas_per_group}"
             )
-        super().__init__(axis, momentum, epsilon, *args, **kwargs)
+        super().__init__(axes[0] if arguments.is_integer(axis) else axes, epsilon=epsilon, **kwargs)
+        # Keras 3 would turn a variable into its present value.
+        for name, value in momenta.items():
+            setattr(self, name, value)
+        self._identity = Identity()
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group
@@ -87,7 +103,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
         self._may_jit = value
 
     def build(self, input_shape: Any) -> None:
-        channels = arguments.channel_axes(self.axis, input_shape)
+        channels = channel_axes(self.axis, input_shape)
         _compat.limit_fusing(self, channels, len(input_shape))
         super().build(input_shape)
 
@@ -100,8 +116,15 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return self._dispatch(inputs, training, mask)
 
     def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        variables = {n: v for n in _MOMENTA if isinstance(v := config.get(n), tf.Variable)}
+        config |= {name: float(variable.numpy()) for name, variable in variables.items()}
+        if variables and _compat.MOMENTUM_IS_A_WEIGHT:
+            config["variables"] = {
+                name: [v.dtype.name, v.trainable] for name, v in variables.items()
+            }
         return {
-            **super().get_config(),
+            **config,
             "synchronized": self.synchronized,
             "backend": self.backend,
             "replicas_per_group": self.replicas_per_group,
@@ -109,15 +132,20 @@ class BatchNormalization(keras.layers.BatchNormalization):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BatchNormalization":
+        config = dict(config)
+        for name, (dtype, trainable) in config.pop("variables", {}).items():
+            config[name] = tf.Variable(config[name], trainable, dtype=dtype)
         # A saved model must open, and predict, where its backend is not registered.
-        layer: BatchNormalization = super().from_config({**config, "backend": "auto"})
-        layer.backend = config.get("backend", "auto")
+        backend = arguments.check_name("backend", config.pop("backend", "auto"))
+        layer: BatchNormalization = super().from_config(config)
+        layer.backend = backend
         return layer
 
     @tf.autograph.experimental.do_not_convert
     def _dispatch(self, inputs: tf.Tensor, training: Any, mask: Any) -> tf.Tensor:
         def infer() -> tf.Tensor:
-            return super(BatchNormalization, self).call(inputs, training=False)
+            x, _, restore = as_rows(inputs, None, self.axis)
+            return restore(super(BatchNormalization, self).call(x, training=False))
 
         def train() -> tf.Tensor:
             return self._train(inputs, mask)
@@ -135,7 +163,9 @@ class BatchNormalization(keras.layers.BatchNormalization):
         batch = passes.Batch()
         # A SavedModel must load without our backends, so its graphs hold no collective.
         if self.synchronized and not exporting:
-            batch = shard.batch()
+            if "_identity" not in vars(self):  # As in a pickle from Keras 2 and release 0.1.0.
+                self._identity = Identity()
+            batch = shard.batch(self._identity)
             backends.strategy.check_variable(_compat.tf_variable(self.moving_mean), self.name)
         surroundings = context.current(portable=exporting)
 
@@ -149,5 +179,4 @@ class BatchNormalization(keras.layers.BatchNormalization):
         if repeated:
             return shard.normalize(batch, surroundings).y
         found = shard.normalize(batch, surroundings, moving.read(self))
-        moving.write((self.moving_mean, self.moving_variance), found.moved)
-        return found.y
+        return moving.write((self.moving_mean, self.moving_variance), found.moved, found.y)

@@ -10,6 +10,7 @@ from tf_syncnorm._compat import keras, tracing
 from tf_syncnorm.core import context, passes, statistics
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.statistics import Axes, Codec, Moments
+from tf_syncnorm.inputs import align_mask, as_samples, channel_axes, floating
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
@@ -37,6 +38,9 @@ class GroupNormalization(keras.layers.GroupNormalization):
         channels_per_group: int | None = None,
         **kwargs: Any,
     ) -> None:
+        kwargs = dict(**arguments.by_name(super().__init__, 3, args), **kwargs)
+        for name in {"center", "scale", "trainable"} & kwargs.keys():
+            kwargs[name] = arguments.check_flag(name, kwargs[name])
         channels_per_group = arguments.check_count("channels_per_group", channels_per_group)
         if groups is None:
             groups = 32
@@ -51,11 +55,11 @@ class GroupNormalization(keras.layers.GroupNormalization):
                 f"Received: groups={groups!r}"
             )
         (axis,) = arguments.check_axis(axis, several=False)
-        super().__init__(int(groups), axis, arguments.check_epsilon(epsilon), *args, **kwargs)
+        super().__init__(int(groups), axis, arguments.check_epsilon(epsilon), **kwargs)
         self.channels_per_group = channels_per_group
 
     def build(self, input_shape: Any) -> None:
-        (axis,) = arguments.channel_axes(self.axis, input_shape)
+        (axis,) = channel_axes(self.axis, input_shape)
         if axis == 0:
             raise ValueError(
                 "`axis` must be the channel axis, not the batch axis: -1 for channels last, "
@@ -87,17 +91,20 @@ class GroupNormalization(keras.layers.GroupNormalization):
 
     @tf.autograph.experimental.do_not_convert
     def _normalize(self, inputs: tf.Tensor, mask: Any, training: Any) -> tf.Tensor:
-        x = arguments.floating(inputs, self.compute_dtype)
-        channels = arguments.channel_axes(self.axis, x.shape)
-        # Keras 2's layer takes a mask with a channel axis, and Keras propagates one without.
-        whole = mask is not None and tf.convert_to_tensor(mask).shape.rank == x.shape.rank
-        mask = arguments.align_mask(mask, x, () if whole else channels)
+        leading = _compat.propagated(inputs, mask)
+        x, mask, restore = as_samples(inputs, mask, self.axis)
+        # Keras 2's layer also takes a mask with a channel axis.
+        leading |= x is not inputs or (
+            mask is not None and tf.convert_to_tensor(mask).shape.rank == x.shape.rank
+        )
+        x, channels = floating(x, self.compute_dtype), channel_axes(self.axis, x.shape)
+        mask = align_mask(mask, x, channels, leading=leading, weights=_compat.WEIGHTED_MASKS)
         # A graph that is not for training may be on its way to an exporter.
         learning = (training is True or tracing.recording()) and not _compat.exporting()
         surroundings, batch = context.current(portable=not learning), _Samples(self.groups)
         weights = {"gamma": self.gamma, "beta": self.beta, "epsilon": self.epsilon}
         y = passes.normalize(x, mask, channels, batch, surroundings, **weights).y
-        return tf.cast(y, self.compute_dtype)
+        return restore(tf.cast(y, self.compute_dtype))
 
 
 class _Samples(passes.Batch):

@@ -14,9 +14,14 @@ def read(layer: Any) -> Moving:
     return Moving(_follow, (*old, rate(layer, layer.momentum)))
 
 
-def write(weights: Sequence[Any], values: Sequence[tf.Tensor]) -> None:
-    for weight, value in zip(weights, values, strict=True):
-        weight.assign(value)
+def write(weights: Sequence[Any], values: Sequence[tf.Tensor], y: Any) -> Any:
+    """Assigns `values`, and returns the layer's output `y`."""
+    writes = [weight.assign(value) for weight, value in zip(weights, values, strict=True)]
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return y
+    # A session runs only what its results need.
+    with tf.control_dependencies(writes):
+        return tf.identity(y)
 
 
 def rate(layer: Any, momentum: Any) -> tf.Tensor:
@@ -28,16 +33,18 @@ def rate(layer: Any, momentum: Any) -> tf.Tensor:
 def blend(old: tf.Tensor, value: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     """The new value of a moving statistic, in the shape and dtype of the batch's `value`."""
     rate = tf.cast(rate, value.dtype)
-    return tf.reshape(tf.cast(old, value.dtype), value.shape) * (1 - rate) + value * rate
+    old = tf.reshape(tf.cast(old, value.dtype), value.shape)
+    return old * (1 - rate) + value * rate
 
 
 def usable(batch: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """`new`, like `old`; but `old` for each channel whose batch is empty or not finite."""
+    pairs = list(zip(old, new, strict=True))
+    new = [tf.reshape(tf.cast(after, before.dtype), before.shape) for before, after in pairs]
+    # Each new value is checked too, since a float16 weight can overflow.
     good = tf.reshape(tf.math.is_finite(batch.variance) & (batch.count > 0), old[0].shape)
-    return [
-        tf.where(good, tf.reshape(tf.cast(after, before.dtype), before.shape), before)
-        for before, after in zip(old, new, strict=True)
-    ]
+    good &= tf.reduce_all(tf.math.is_finite(tf.stack(new)), 0)
+    return [tf.where(good, after, before) for before, after in zip(old, new, strict=True)]
 
 
 def _follow(

@@ -31,8 +31,8 @@ def train(shard: Shard, batch: passes.Batch, context: Context) -> tf.Tensor:
     r, d = _corrections(layer, used, *map(per_channel, old[-2:]))
     gamma = 1 if layer.gamma is None else per_channel(layer.gamma)
     beta = 0 if layer.beta is None else per_channel(layer.beta)
-    moving.write(weights, found.moved)
-    return tf.cast(found.y * (r * gamma) + (d * gamma + beta), layer.compute_dtype)
+    y = shard.output(found.y * (r * gamma) + (d * gamma + beta))
+    return moving.write(weights, found.moved, y)
 
 
 def _corrections(

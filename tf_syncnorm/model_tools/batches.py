@@ -64,8 +64,11 @@ def shard(x: Any, strategy: tf.distribute.Strategy) -> Any:
 
 
 def _slices(model: compat.Layer, data: Any) -> tuple[Iterator[Any], int]:
-    if isinstance(data, tuple) and (len(data) == 1 or _has_targets(model, data)):
-        data = _inputs(data)
+    listed = isinstance(data, list) and all(hasattr(a, "shape") for a in tf.nest.flatten(data))
+    if listed or isinstance(data, tuple):
+        _refuse_batches(model, data)
+        if (len(data) == 1 and not listed) or _has_targets(model, data):
+            data = data[0]
     if isinstance(data, list) and not any(hasattr(a, "shape") for a in tf.nest.flatten(data)):
         data = np.asarray(data)
     data = tf.nest.map_structure(lambda a: a.to_numpy() if hasattr(a, "iloc") else a, data)
@@ -74,10 +77,32 @@ def _slices(model: compat.Layer, data: Any) -> tuple[Iterator[Any], int]:
         raise ValueError(
             f"`data` must hold arrays with the same number of samples. Received: shapes {shapes}"
         )
-    if isinstance(data, list) and isinstance(data[0], tuple):
-        raise ValueError("A list holds one array for each input. For batches, pass `iter(data)`.")
     starts = range(0, shapes[0][0], BATCH_SIZE)
     return (_rows(data, start, BATCH_SIZE) for start in starts), len(starts)
+
+
+def _refuse_batches(model: compat.Layer, data: Any) -> None:
+    """Keras would take the first of several batches for the input, and drop the others."""
+    specs = compat.input_specs(model)
+    if isinstance(data, list) and data and isinstance(data[0], tuple):
+        unclear = True
+    elif specs is None or not _has_targets(model, data):
+        unclear = False
+    else:
+        # Only the shapes can tell [x, y] from two batches.
+        forms = [[np.shape(a)[1:] for a in tf.nest.flatten(entry)] for entry in data[1:]]
+        wanted = [spec.shape[1:] for spec in tf.nest.flatten(specs)]
+        like_inputs = any(
+            len(form) == len(wanted) and all(map(tf.TensorShape.is_compatible_with, wanted, form))
+            for form in forms
+        )
+        unclear = len(data) > 3 or (isinstance(data, list) and like_inputs)
+    if unclear:
+        raise ValueError(
+            "A list holds one array for each input of the model, and a tuple is (x, y) or (x, y, "
+            "sample_weight). For a list of batches, pass `iter(data)`. "
+            f"Received: a {type(data).__name__} of {len(data)}"
+        )
 
 
 def _inputs(batch: Any) -> Any:

@@ -11,6 +11,7 @@ from tf_syncnorm._compat import in_place, keras, tf_variable
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends import horovod
+from tf_syncnorm.inputs import channel_axes
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.model_tools import tree
@@ -71,19 +72,33 @@ def convert(
     chosen = _choose(model, found, include, exclude)
     _check_scope(chosen)
     plans = {} if to == "frozen" else _plan_all(chosen, to, options)
-    for doubt in _doubts(found, chosen, to):
+    models = in_place.compiled_models(list(chosen))
+    beyond_xla = {
+        layer for layer, (new, _) in plans.items() if not getattr(new, "supports_jit", True)
+    }
+    slowed = [m for m, held in models.items() if in_place.compiles_whole(m) and held & beyond_xla]
+    doubts = _doubts(found, chosen, to, options)
+    if slowed:
+        doubts.append("The new layers' backend cannot run in XLA, so `jit_compile` is turned off.")
+    for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
 
-    in_place.forget_traces(list(chosen))
-    for layer in chosen:
-        if to == "frozen":
-            layer.trainable = False
-        else:
-            in_place.become(layer, *plans[layer])
-        in_place.level_statistics(layer)
-        if to == "group" and not layer.built:
-            _fit_groups_when_built(layer, options)
-    in_place.refresh_compiled(list(chosen))
+    # A warning of Keras's may be an error to the caller, and would now leave the work half done.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        in_place.forget_traces(list(chosen))
+        for layer in chosen:
+            if to == "frozen":
+                layer.trainable = False
+            else:
+                in_place.become(layer, *plans[layer])
+            in_place.level_statistics(layer)
+            if to == "group" and not layer.built:
+                _fit_groups_when_built(layer, options)
+        for holder, held in models.items():
+            in_place.note_trainable(holder, held)
+        for holder in slowed:
+            holder.jit_compile = False
     return model
 
 
@@ -164,20 +179,29 @@ def _plan(layer: Layer, to: str, options: dict[str, Any]) -> tuple[Layer, list[s
         kept += ["renorm", "renorm_clipping", "renorm_momentum"]
     if to == "sync":
         kept += ["backend", "replicas_per_group"]
+        kept += ["synchronized"] if isinstance(layer, BatchNormalization) else []
+    # Keras 2's own `synchronized=True` implies `fused=False`, which is then not the user's choice.
+    if vars(layer).get("fused") is False and (
+        isinstance(layer, BatchNormalization) or not layer.synchronized
+    ):
+        kept += ["fused"]
     common |= {name: value for name in kept if (value := vars(layer).get(name)) is not None}
     if to == "batch":
         arguments.check_momentum("momentum", options.get("momentum", 0))
         arguments.check_epsilon(options.get("epsilon", 1))
         return keras.layers.BatchNormalization(**common | options), ["synchronized", *options]
+    # As when it is loaded, a layer may keep a backend that is not registered here.
+    backend = common.pop("backend", "auto")
     new = BatchNormalization(**common | options)
+    new.backend = options.get("backend", backend)
     if layer.built:
-        arguments.channel_axes(axes, compat.built_shape(layer))
+        channel_axes(axes, compat.built_shape(layer))
     return new, ["synchronized", *options]
 
 
 def _fit_groups(layer: Layer, shape: tf.TensorShape, options: dict[str, Any]) -> None:
     """Lowers the number of groups, or their size, until it divides the channels."""
-    (axis,) = arguments.channel_axes(layer.axis, shape)
+    (axis,) = channel_axes(layer.axis, shape)
     channels = shape[axis]
     # One value on its own normalises to zero, whatever the input was.
     flat = all(size == 1 for a, size in enumerate(shape) if a not in (0, axis))
@@ -209,12 +233,18 @@ def _fit_groups_when_built(layer: Layer, options: dict[str, Any]) -> None:
     state["build"] = build
 
 
-def _doubts(found: Found, chosen: Found, to: str) -> list[str]:
+def _doubts(found: Found, chosen: Found, to: str, options: dict[str, Any]) -> list[str]:
     """What the caller may well expect of this conversion, and will not get."""
     doubts = []
     if to in ("sync", "group") and not any(layer.trainable for layer in chosen):
         doubts.append(
             "Every converted layer is frozen, and stays so. Set `trainable = True` to train them."
+        )
+    ours = {x: at for x, at in chosen.items() if isinstance(x, BatchNormalization)}
+    if to == "sync" and not options and (off := {x: ours[x] for x in ours if not x.synchronized}):
+        doubts.append(
+            f"These layers have `synchronized=False`, and keep it: {tree.listed(off)}. Pass "
+            "`synchronized=True` to turn them on."
         )
     if unbuilt := {
         layer: routes

@@ -10,6 +10,7 @@ from tf_syncnorm import backends
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.model_tools import batches
@@ -32,8 +33,9 @@ def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Sum:
 
     def total(values: np.ndarray, name: str) -> np.ndarray:
         def add(tensor: tf.Tensor) -> tf.Tensor:
-            batch = backends.resolve(backend, None, f"recalibrate_{name}", tensor.dtype)
-            return tf.reshape(batch.sum(tf.reshape(tensor, [-1]), Context()), values.shape)
+            caller = Caller("recalibrate", f"recalibrate's {name}", tensor.dtype, values.size)
+            batch = backends.resolve(backend, None, caller)
+            return tf.reshape(batch.merge(tf.reshape(tensor, [-1]), Context()), values.shape)
 
         def shares() -> Any:
             share = tf.constant(values / local)
@@ -42,8 +44,9 @@ def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Sum:
         if backend not in backends.BUILT_IN:
             return strategy.experimental_local_results(strategy.run(add, (shares(),)))[0].numpy()
         if local < strategy.num_replicas_in_sync:
-            return add(strategy.reduce("SUM", shares(), axis=None)).numpy()
-        return add(tf.constant(values)).numpy()
+            return strategy.reduce("SUM", shares(), axis=None).numpy()
+        over_horovod = backends.choose(backend, strategy) is backends.Route.HOROVOD
+        return add(tf.constant(values)).numpy() if over_horovod else values
 
     return total
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm._compat import building
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.batch_norm import BatchNormalization
@@ -48,7 +49,7 @@ def instead_of_training(layer: Layer, train: Callable[..., tf.Tensor]) -> Iterat
     def call(self: Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
         if tf.is_tensor(training):
             training = tf.get_static_value(training) != 0
-        if training and self.trainable:
+        if training and self.trainable and not building():
             return train(self, inputs, mask)
         return base.call(self, inputs, training=False)
 

@@ -178,7 +178,7 @@ class _Trace:
             self.context.sent = []
             return y
         if layer.synchronized:
-            options = layer.backend, layer.replicas_per_group, shard.x.dtype
+            options = layer.backend, layer.replicas_per_group, shard.caller(layer.name)
             batch = backends.rehearse(*options, self.strategy, sent)
         return shard.normalize(batch, Context()).y
 

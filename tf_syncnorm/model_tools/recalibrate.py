@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from tf_syncnorm import arguments, backends
 from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat import tracing
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.core import context, passes
+from tf_syncnorm.inputs import align_mask
 from tf_syncnorm.layers.shards import Shard
 from tf_syncnorm.model_tools import lockstep, probing, tree
 
@@ -135,12 +137,21 @@ class _Forward:
             return self.strategy.experimental_local_results(self.strategy.run(step, (x,)))
 
     def normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        shard = Shard(layer, inputs, mask if self.replica.counts else False)
-        batch = shard.batch() if layer.synchronized else passes.Batch()
+        if tracing.vectorizing():
+            raise ValueError(
+                f"`recalibrate` cannot count what '{layer.name}' sees inside `tf.vectorized_map`: "
+                "use `tf.map_fn` there, or freeze the layer."
+            )
+        shard, index = Shard(layer, inputs, mask), self.layers.index(layer)
+        if not self.replica.counts or compat.only_for_shapes():
+            shard.mask = align_mask(False, shard.x, shard.channels)
+        batch = (
+            shard.batch(f"recalibrate's layer {index}") if layer.synchronized else passes.Batch()
+        )
         found = shard.normalize(batch, context.current())
         # Every replica of a group reports the group's moments. All elements are then counted
         # equally often, which leaves their mean and variance as they are.
-        self.replica.moments.setdefault(self.layers.index(layer), []).append(found.moments)
+        self.replica.moments.setdefault(index, []).append(found.moments)
         return found.y
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tests.workers import fork
 from tf_syncnorm import backends
+from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core.context import Context
 from tools.bench import timing
 
@@ -41,7 +42,7 @@ def strategy_sum(x: tf.Tensor) -> tf.Tensor:
 
 
 def our_sum(x: tf.Tensor) -> tf.Tensor:
-    return backends.resolve("auto", None, "bench", x.dtype).sum(x, Context())
+    return backends.resolve("auto", None, Caller("bench", "bench", x.dtype, 1)).merge(x, Context())
 
 
 def worker(index: int) -> None:

@@ -57,7 +57,7 @@ def train_job(task: Task, variant: str) -> timing.Job:
         done.put(float(logs["loss"]))
         asked.acquire()
 
-    class Pause(keras.callbacks.Callback):
+    class Pause(tf.keras.callbacks.Callback):
         on_train_batch_end = staticmethod(pause)
 
     def fit() -> None:

@@ -1,0 +1,244 @@
+"""Whose message is whose, on 2 Horovod ranks and on 2 workers. Other files run the checks too.
+
+python -m tests.workers.messages FOLDER [RANDOM_MODELS]
+"""
+
+import dataclasses
+import functools
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from tests import random_models
+from tests.cases import assert_close, find
+from tests.helpers import keras
+from tests.workers import checks, fork
+from tf_syncnorm.backends import watchdog
+
+MODES = {"eager": checks.eager, "function": functools.partial(tf.function, autograph=False)}
+REFUSAL = (RuntimeError, tf.errors.InvalidArgumentError)
+CURE = r"loss \+= 0.0 \* tf.reduce_sum\(output\)"
+
+
+class Heads:
+    """Two heads of one width on inputs of their own, whose norms are both named "bn"."""
+
+    def __init__(self, world, shared=False):
+        case = find("even")
+        self.cases = [case, dataclasses.replace(case, xs=[x * 3 + 1 for x in case.xs[::-1]])]
+        with world.strategy.scope():
+            norms = [case.layer(backend=world.backend, name="bn") for _ in range(2 - shared)]
+            self.models = [keras.Sequential([keras.Input((3, 4)), norm]) for norm in norms] * 2
+
+    def gradients(self, rank, uses, calls=(0, 1), around=checks.eager):
+        """`uses` is {head: factor}, in the order in which the loss takes them."""
+        xs, dys = zip(*(case.inputs(rank) for case in self.cases), strict=True)
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            ys = around(lambda xs: {i: self.models[i](xs[i], training=True) for i in calls})(xs)
+            loss = sum(factor * tf.reduce_sum(ys[i] * dys[i]) for i, factor in uses.items())
+        return tape.gradient(loss, dict(enumerate(xs)))
+
+    def check(self, results, uses):
+        for head, original in enumerate(self.cases):
+            case = dataclasses.replace(original)
+            case.dys = [dy * own[head] for dy, own in zip(case.dys, uses, strict=True)]
+            for rank, result in results.items():
+                assert_close({"dx": result[head]}, {"dx": case.expected()[rank]["dx"]})
+
+
+OPPOSITE = [{0: 1, 1: 1}, {1: 1, 0: 1}]
+
+
+def losses_use_the_heads_in_opposite_orders(world, wrap):
+    for shared in (False, True):
+        heads = Heads(world, shared)
+        results = world.on_replicas(lambda r, heads=heads: heads.gradients(r, OPPOSITE[r]), wrap)
+        heads.check(results, OPPOSITE)
+
+
+def the_cure_for_a_head_that_one_loss_leaves_out(world, wrap):
+    heads, uses = Heads(world), [{0: 1, 1: 1}, {1: 0.0, 0: 1}]
+    heads.check(world.on_replicas(lambda rank: heads.gradients(rank, uses[rank]), wrap), uses)
+
+
+def a_head_that_no_loss_uses_has_no_gradient(world, wrap):
+    heads = Heads(world)
+
+    def replica(rank):
+        found = heads.gradients(rank, {1: 1})
+        assert found[0] is None
+        return found[1]
+
+    for rank, dx in world.on_replicas(replica, wrap).items():
+        assert_close({"dx": dx}, {"dx": heads.cases[1].expected()[rank]["dx"]})
+
+
+def build_a_model_of_its_own(world):
+    if world.rank == 0:
+        sn.SyncBatchNormalization(synchronized=False)(tf.ones((2, 4)), training=True)
+
+
+def one_rank_builds_a_model_of_its_own_first(world, wrap):
+    build_a_model_of_its_own(world)
+    case = find("even")
+    with world.strategy.scope():
+        layer = case.layer(backend=world.backend, name=f"norm_of_{world.rank}")
+    results = world.on_replicas(lambda rank: checks.step(layer, *case.inputs(rank)), wrap)
+    for rank, result in results.items():
+        case.check(rank, result)
+    losses_use_the_heads_in_opposite_orders(world, wrap)
+
+
+def fails(world, wrap, heads, uses, calls=((0, 1), (0, 1))):
+    with pytest.raises(REFUSAL, match=f"(?s)different layers at once.*['`]bn['`].*{CURE}"):
+        world.on_replicas(lambda rank: heads.gradients(rank, uses[rank], calls[rank]), wrap)
+
+
+def one_loss_leaves_out_the_last_head(world, wrap):
+    fails(world, wrap, Heads(world), [{0: 1, 1: 1}, {0: 1}])
+
+
+def the_losses_use_different_calls_of_one_layer(world, wrap):
+    fails(world, wrap, Heads(world, shared=True), [{0: 1}, {1: 1}])
+
+
+def the_ranks_call_different_heads(world, wrap):
+    fails(world, wrap, Heads(world), [{0: 1}, {1: 1}], calls=[(0,), (1,)])
+
+
+def the_ranks_call_the_heads_in_opposite_orders_after_one_built_more(world, wrap):
+    build_a_model_of_its_own(world)
+    fails(world, wrap, Heads(world), OPPOSITE, calls=[(0, 1), (1, 0)])
+
+
+def a_tape_around_a_function_with_opposite_losses(world):
+    heads = Heads(world)
+    found = heads.gradients(world.rank, OPPOSITE[world.rank], around=MODES["function"])
+    heads.check({world.rank: found}, OPPOSITE)
+
+
+def two_runs_of_one_trace_are_told_apart(world):
+    """A tape cannot order the calls of functions, so here it must at least notice."""
+    heads = Heads(world, shared=True)
+    traced = tf.function(heads.models[0], autograph=False)
+    heads.models = [traced, traced]
+    fails(world, checks.eager, heads, OPPOSITE)
+
+
+def in_both_modes(*found):
+    return {
+        f"{check.__name__}-{mode}": functools.partial(check, wrap=wrap)
+        for check in found
+        for mode, wrap in MODES.items()
+    }
+
+
+RIGHT = in_both_modes(
+    losses_use_the_heads_in_opposite_orders,
+    the_cure_for_a_head_that_one_loss_leaves_out,
+    a_head_that_no_loss_uses_has_no_gradient,
+)
+WITHOUT_A_STRATEGY = checks.named(
+    a_tape_around_a_function_with_opposite_losses, two_runs_of_one_trace_are_told_apart
+)
+# From the fourth on, the ranks have made unequally many layers.
+REFUSED = in_both_modes(
+    the_losses_use_different_calls_of_one_layer,
+    the_ranks_call_different_heads,
+    one_loss_leaves_out_the_last_head,
+    the_ranks_call_the_heads_in_opposite_orders_after_one_built_more,
+)
+UNEQUAL = in_both_modes(one_rank_builds_a_model_of_its_own_first)
+
+
+def random_models_match_one_device(world, count):
+    for seed in range(count):
+        if world.strategy.num_replicas_in_sync > 1:
+
+            def add_up(parts):
+                own = world.strategy.experimental_distribute_values_from_function
+                return world.strategy.reduce("SUM", own(lambda _: parts[0]), None)
+        else:
+
+            def add_up(parts):
+                hvd = sys.modules["horovod.tensorflow"]
+                return hvd.allreduce(parts[0], op=hvd.Sum)
+
+        random_models.check(world, seed, list(MODES.values())[seed % 2], add_up)
+
+
+def ranks_that_share_nothing_are_told_once(world):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sn.ops.moments(tf.ones((2, 1)))
+        assert not caught
+        for _ in range(2):
+            sn.SyncBatchNormalization(backend="strategy")(tf.ones((2, 1)), training=True)
+    assert ["one of 2" in str(warning.message) for warning in caught] == [True]
+
+
+def start(folder, engine, rank):
+    world = checks.World(folder / engine, rank, 2)
+    world.folder.mkdir(exist_ok=True)
+    if engine == "horovod":
+        import horovod.tensorflow as hvd
+
+        hvd.init()
+    else:
+        world.strategy = fork.multi_worker_strategy(devices=1, timeout=0)
+    return world
+
+
+def jobs(engine, count=4):
+    """The checks of each launch. A graph that fails ends all of a worker's collectives."""
+    first = RIGHT | {
+        "random_models": functools.partial(random_models_match_one_device, count=count)
+    }
+    if engine == "horovod":
+        first |= WITHOUT_A_STRATEGY | checks.named(ranks_that_share_nothing_are_told_once)
+        return [first | REFUSED | UNEQUAL]
+    eager = {name: check for name, check in REFUSED.items() if name.endswith("eager")}
+    return [first | eager | UNEQUAL, *({n: c} for n, c in REFUSED.items() if n not in eager)]
+
+
+def run(folder, engine, found, rank):
+    start(folder, engine, rank).run(found)
+
+
+def stall(folder, engine, rank):
+    """Rank 1 leaves the head out of its loss, and then does something else for ever."""
+    watchdog.PERIOD = 1
+    world = start(folder, engine, rank)
+
+    class Reporting(logging.Handler):
+        def emit(self, record):
+            if "backward" in record.getMessage():
+                world.report("stall", record.getMessage())
+                os._exit(0)
+
+    watchdog.logger.addHandler(Reporting())
+    with world.strategy.scope():
+        layer = find("even").layer(name="boxes")
+
+    def replica(rank):
+        x, dy = find("even").inputs(rank)
+        return layer(x, training=True) if rank else checks.step(layer, x, dy)
+
+    np.asarray(tf.nest.flatten(world.on_replicas(replica, MODES["function"]))[0])
+    os.read(os.pipe()[0], 1)
+
+
+if __name__ == "__main__":
+    folder, *count = Path(sys.argv[1]), *map(int, sys.argv[2:])
+    for engine, launch in {"horovod": fork.horovod, "multi_worker": fork.workers}.items():
+        for found in jobs(engine, *count):
+            launch(2, functools.partial(run, folder, engine, found))
+        launch(2, functools.partial(stall, folder, engine), fork.join_the_first)

@@ -1,0 +1,76 @@
+"""Puts a header on a message that says whose it is, and checks it after the all-reduce.
+
+An all-reduce adds the headers too. If all were equal, the sum is the own header times the number
+of senders; if not, some replica sees otherwise. The values are whole numbers below `BASE`, which
+float32 adds exactly for 16,384 replicas.
+"""
+
+import itertools
+
+import tensorflow as tf
+
+from tf_syncnorm.backends.identity import Caller, digest
+from tf_syncnorm.core import islands
+from tf_syncnorm.core.context import Context
+
+BASE = 1024
+# The number of senders, two digits for each of three marks, and the ticket.
+_MADE, _BY_MAKING, _BY_USE, _CALL, _SAMPLE, SIZE = slice(1, 3), slice(3, 5), slice(5, 7), 7, 8, 9
+
+_calls = itertools.count()
+
+
+class Envelopes:
+    """Those of one call of a layer.
+
+    The forward message gives all replicas one ticket, which the backward messages then show. It
+    has a part that differs between the calls in a trace, and a sample of the data, which differs
+    between the runs of a trace.
+    """
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller, self.call, self.ticket = caller, next(_calls) % BASE, None
+
+    def seal(self, message: tf.Tensor, direction: int) -> tf.Tensor:
+        return tf.concat([*self._header(direction, message.dtype), message], 0)
+
+    def open(
+        self, total: tf.Tensor, direction: int, context: Context
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The sum of the messages, or NaN; and whether all had this one's header."""
+        header = self._header(direction, total.dtype)
+        plan = direction == 0, tf.float64 if self.caller.dtype == tf.float64 else tf.float32
+        message, matched, ticket = islands.run(context, _check, plan, total, header)
+        if direction == 0:
+            self.ticket = ticket
+        return message, matched
+
+    def _header(self, direction: int, dtype: tf.DType) -> tuple[tf.Tensor, ...]:
+        made, *own = self.caller.marks
+        hashes = made, *(digest(mark, direction) for mark in own)
+        values = [1, *(digit for mark in hashes for digit in divmod(mark % BASE**2, BASE))]
+        if direction == 0:
+            return (tf.constant([*values, self.call, 0], dtype),)
+        return tf.constant(values, dtype), self.ticket
+
+
+def _check(
+    plan: tuple[bool, tf.DType], total: tf.Tensor, header: tuple[tf.Tensor, ...]
+) -> tuple[tf.Tensor, ...]:
+    """`plan` is whether this is a forward message, and the dtype of the backward ones."""
+    forward, backward = plan
+    sums, message = total[:SIZE], total[SIZE:]
+    # A Horovod rank that has joined sends zeros, so the senders count themselves.
+    expected = sums[0] * tf.concat(header, 0)
+    made, by_making, by_use, call = (
+        tf.reduce_all(tf.equal(sums, expected)[part])
+        for part in (_MADE, _BY_MAKING, _BY_USE, _CALL)
+    )
+    matched = (sums[0] >= 1) & tf.where(made, by_making, by_use)
+    if not forward:
+        error = tf.abs(sums[_SAMPLE] - expected[_SAMPLE])
+        matched &= call & (error <= 1e-3 * tf.abs(expected[_SAMPLE]))
+    sample = tf.reduce_sum(tf.abs(message))
+    sample = tf.where(sample < 1e30, sample, tf.zeros_like(sample))
+    ticket = tf.cast(tf.stack([sums[_CALL] % BASE, sample]), backward)
+    return tf.where(matched, message, tf.constant(float("nan"), total.dtype)), matched, ticket

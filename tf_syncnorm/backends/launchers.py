@@ -1,0 +1,50 @@
+"""Notices a process that is one of several, while its layers reach no other."""
+
+import functools
+import json
+import os
+import sys
+import warnings
+
+# Horovod, Open MPI, MPICH and Intel MPI, MVAPICH, and Slurm's `srun`.
+_SIZES = (
+    "HOROVOD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
+
+
+def note_isolation() -> None:
+    """Call this when a synchronised layer trains with the replicas of this process alone."""
+    sizes = {name: os.environ.get(name, "") for name in _SIZES}
+    counts = {name: int(size) for name, size in sizes.items() if size.isdigit()}
+    counts["TF_CONFIG"] = _workers(os.environ.get("TF_CONFIG", ""))
+    if (hvd := sys.modules.get("horovod.tensorflow")) and hvd.is_initialized():
+        counts["Horovod"] = hvd.size()
+    source = max(counts, key=counts.__getitem__)
+    if counts[source] > 1 and not _told:
+        _told.append(source)
+        warnings.warn(
+            f"{source} says that this process is one of {counts[source]}, but its synchronised "
+            "layers share nothing with the others. To share statistics, build and run the model "
+            "under `MultiWorkerMirroredStrategy`, or call `hvd.init()` and use backend='auto'. If "
+            "the processes are independent jobs, ignore this.",
+            stacklevel=2,
+        )
+
+
+_told: list[str] = []
+
+
+@functools.cache
+def _workers(tf_config: str) -> int:
+    """The processes that train, if this is one of them. An evaluator is meant to be alone."""
+    try:
+        config, training = json.loads(tf_config), ("chief", "master", "worker")
+        if config.get("task", {}).get("type", "worker") not in training:
+            return 1
+        return sum(len(config["cluster"].get(kind, ())) for kind in training)
+    except (ValueError, KeyError, AttributeError, TypeError):
+        return 1

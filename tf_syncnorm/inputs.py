@@ -1,0 +1,120 @@
+"""Brings an input and its mask into the form that the pass takes, before any collective."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm.arguments import Axis, check_axis
+from tf_syncnorm.core import frames
+from tf_syncnorm.core.statistics import Axes, dtype_for
+
+Restore = Callable[[tf.Tensor], Any]
+
+
+def floating(x: tf.Tensor, dtype: Any) -> tf.Tensor:
+    """Keras casts floating-point inputs to a layer's `dtype`, and leaves the others alone."""
+    return x if x.dtype.is_floating else tf.cast(x, dtype)
+
+
+def channel_axes(axis: Axis, shape: Any) -> tuple[int, ...]:
+    """`axis` as sorted, non-negative axes of `shape`, each of a known size."""
+    shape = tf.TensorShape(shape)
+    received = f"Received: axis={axis}, input shape {shape}"
+    if shape.rank is None or shape.rank < 2:
+        raise ValueError(
+            "The input needs a known rank, with a batch and a channel axis: reshape it, or "
+            f"declare its shape with `tf.ensure_shape`. {received}"
+        )
+    given = check_axis(axis)
+    axes = tuple(sorted({a % shape.rank for a in given if -shape.rank <= a < shape.rank}))
+    if len(axes) < len(given):
+        raise ValueError(
+            f"`axis` must lie between {-shape.rank} and {shape.rank - 1}, and name no axis "
+            f"twice. {received}"
+        )
+    if any(shape[a] is None for a in axes):
+        raise ValueError(
+            "The number of channels must be known: give `axis` a size in `keras.Input` or "
+            f"with `tf.ensure_shape`, or lower a ragged input's `ragged_rank`. {received}"
+        )
+    return axes
+
+
+def as_rows(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
+    """A ragged `x` as a dense tensor of its rank, with all its values along the first axis.
+
+    Returns that, the mask to match, and the way back. A dense `x` stays as it is.
+    """
+    if not isinstance(x, tf.RaggedTensor):
+        return x, mask, lambda y: y
+    flat_mask, ragged = _ragged_mask(x, mask, axis), tuple(range(1, 1 + x.ragged_rank))
+    spread = (slice(None), *[None] * x.ragged_rank)
+    flat_mask = None if flat_mask is None else flat_mask[spread]
+    return x.flat_values[spread], flat_mask, lambda y: x.with_flat_values(tf.squeeze(y, ragged))
+
+
+def as_samples(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
+    """As `as_rows`, but each sample keeps its place, and the mask hides its padding."""
+    if not isinstance(x, tf.RaggedTensor):
+        return x, mask, lambda y: y
+    flat_mask = _ragged_mask(x, mask, axis)
+    present = x.with_flat_values(tf.ones(tf.shape(x.flat_values)[:1], tf.bool)).to_tensor()
+    mask = present if mask is None else x.with_flat_values(flat_mask).to_tensor()
+    return x.to_tensor(), mask, lambda y: x.with_flat_values(tf.boolean_mask(y, present))
+
+
+def _ragged_mask(x: tf.RaggedTensor, mask: Any, axis: Axis) -> tf.Tensor | None:
+    if min(channel_axes(axis, x.shape)) <= x.ragged_rank:
+        raise ValueError(
+            "The channels of a ragged input must come after its ragged axes: use axis=-1. "
+            f"Received: axis={axis}, ragged_rank={x.ragged_rank}"
+        )
+    if mask is not None and getattr(mask, "ragged_rank", 0) != x.ragged_rank:
+        raise ValueError(
+            "The `mask` of a ragged input must be ragged in the same way: make it with "
+            f"`inputs.with_flat_values`. Received: mask={tf.type_spec_from_value(mask)}"
+        )
+    return None if mask is None else mask.flat_values
+
+
+def align_mask(
+    mask: Any, x: tf.Tensor, channels: Axes, *, leading: bool = False, weights: bool = False
+) -> tf.Tensor | None:
+    """`mask` as booleans in the shape of `x`, or with size 1 on the axes `channels`.
+
+    Args:
+        leading: The mask covers the leading axes of `x`, as Keras's own masks do. Otherwise it
+            does so only if it cannot broadcast to the axes other than `channels`.
+        weights: A mask of numbers stays one, in the whole shape of `x`.
+    """
+    if mask is None:
+        return None
+    mask, rank = tf.convert_to_tensor(mask), x.shape.rank
+    others = [a for a in range(rank) if a not in channels]
+    if mask.shape.rank is None:
+        mask = tf.broadcast_to(mask, [frames.sizes(x)[a] for a in others])
+    first, last = range(mask.shape.rank), others[max(len(others) - mask.shape.rank, 0) :]
+    readings = [first] if leading else [last, first][: 1 if mask.shape.rank >= rank else 2]
+    covered = next((axes for axes in readings if _fits(mask, x, axes)), None)
+    if covered is None:
+        raise ValueError(
+            f"`mask` must have the shape {tuple(x.shape[a] for a in others)}, broadcast to it, or "
+            f"cover the leading axes of an input of shape {x.shape}. "
+            f"Received: mask.shape={mask.shape}"
+        )
+    weights = weights and mask.dtype != tf.bool
+    mask = tf.cast(mask, dtype_for(x) if weights else tf.bool)
+    mask = mask[tuple(slice(None) if a in covered else None for a in range(rank))]
+    single = [a for a in channels if mask.shape[a] == 1 and not weights]
+    sizes = [1 if a in single else size for a, size in enumerate(frames.sizes(x))]
+    mask = tf.broadcast_to(mask, sizes)
+    mask.set_shape([None if tf.is_tensor(size) else size for size in sizes])
+    return mask
+
+
+def _fits(mask: tf.Tensor, x: tf.Tensor, axes: Sequence[int]) -> bool:
+    return len(axes) == mask.shape.rank <= x.shape.rank and all(
+        size in (None, 1) or x.shape[a] in (None, size)
+        for a, size in zip(axes, mask.shape, strict=True)
+    )
