@@ -20,7 +20,7 @@ CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[and-cuda])
 PIP = $(@D)/bin/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-one test-oldest test-all lint bench soak hardware
+.PHONY: help demo test test-one test-oldest test-all lint bench soak soak-workers sweep hardware
 .SECONDARY:
 
 help:
@@ -34,6 +34,8 @@ help:
 	@echo "make hardware     the oracle cases and the layer benchmark on this machine's devices"
 	@echo "                  (ARGS=--full adds cuDNN, PyTorch and ResNet-50)"
 	@echo "make soak         10,000 steps on 4 replicas"
+	@echo "make soak-workers 2,000 steps of 50 layers on 2 workers, with a timeout set"
+	@echo "make sweep        60 random models on Horovod ranks and on workers"
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(ARGS)
@@ -67,6 +69,12 @@ hardware: $(VENV)/$(if $(findstring --full,$(ARGS)),.peers,.demo)
 
 soak: $(VENV)/.demo
 	$(RUN) -m tools.soak $(ARGS)
+
+soak-workers: $(VENV)/.test
+	$(RUN) -m tools.soak_workers $(ARGS)
+
+sweep: $(VENV)/.horovod
+	RANDOM_MODELS=60 $(RUN) -m pytest -q tests/test_messages.py -k between_processes
 
 .venv/tf%/.tensorflow:
 	$(PYTHON) -m venv $(@D)

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import oracle
+from tests.helpers import copies
 
 MOMENTUM = 0.25
 # Half precision rounds the output and dx once. Everything else is held to float32.
@@ -146,6 +147,10 @@ def run_on_strategy(strategy, case, wrap=lambda function: function, step=step, *
         return strategy.run(lambda *own: step(layer, *map(tf.identity, own)), values)
 
     results = strategy.experimental_local_results(wrap(run)(values))
+    if len(results) < len(case.xs):  # Groups within a worker move their statistics as a step ends.
+        for name in ("moving_mean", "moving_variance"):
+            for result, copy in zip(results, copies(getattr(layer, name)), strict=True):
+                result[name] = copy
     return dict(zip(ranks, results, strict=True))
 
 

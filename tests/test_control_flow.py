@@ -26,7 +26,7 @@ def test_inner_graphs_under_a_strategy_name_the_cure(mirrored, wrapper):
     def replica(x):
         return WRAPPERS[wrapper](lambda x: layer(x, training=True), x)
 
-    with pytest.raises(RuntimeError, match="Use Python control flow"):
+    with pytest.raises(RuntimeError, match="Use Python control flow.*`unroll=True`"):
         tf.function(lambda: strategy.run(replica, (spread(strategy, R),)))()
 
 

@@ -1,5 +1,7 @@
 """A rank that dies, stops or skips a layer. See tests/workers/faults.py."""
 
+import re
+
 import numpy as np
 import psutil
 import pytest
@@ -25,7 +27,7 @@ def test_the_other_rank_fails_within_the_timeout(reports, engine, fault):
     assert status not in (0, None)
     # A rank that skips a layer must fail in the same way, and not by a crash of its own.
     for rank in range(2 if fault == "skips" else 1):
-        assert FAULTS[engine][fault] in reports.read(f"{engine}-{fault}-error", rank)
+        assert re.search(FAULTS[engine][fault], reports.read(f"{engine}-{fault}-error", rank))
     assert ended - began < TIMEOUT + SLACK
 
 

@@ -62,6 +62,13 @@ def test_the_nodes_that_a_layer_adds(shape, most, replicas):
     assert 4 < nodes_of_one_layer(sn.SyncBatchNormalization, shape, replicas) <= most
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(("shape", "most"), [(STATIC, 24), (BATCH, 33), (SIZES, 48)])
+def test_the_nodes_with_the_headers_and_the_watchdog_of_several_processes(monkeypatch, shape, most):
+    monkeypatch.setattr("tf_syncnorm.backends.strategy.spans_processes", lambda _: True)
+    assert 14 < nodes_of_one_layer(sn.SyncBatchNormalization, shape, 2) <= most
+
+
 @pytest.mark.parametrize(("shape", "most"), [(STATIC, 8), (BATCH, 18), (SIZES, 24)])
 def test_the_nodes_that_group_norm_adds(shape, most):
     assert 4 < nodes_of_one_layer(LAYERS["group"], shape, 1) <= most

@@ -12,7 +12,7 @@ import tf_syncnorm as sn
 from tests import launch, random_models
 from tests.helpers import R, built, spread
 from tests.workers import checks, messages
-from tf_syncnorm.backends import launchers
+from tf_syncnorm.backends import launchers, watchdog
 
 ENGINES = ("horovod", "multi_worker")
 
@@ -86,6 +86,20 @@ def test_a_layer_that_is_left_waiting_names_itself(reports, engine):
     said = reports.read(f"{engine}/stall", 0)
     assert re.match(f"The backward message of 'boxes' has had no answer.*{messages.CURE}", said)
     assert not reports.failure
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("value", ["5m", "-1", "nan"])
+def test_a_mistyped_timeout_is_named(monkeypatch, value):
+    monkeypatch.setenv("TF_SYNCNORM_TIMEOUT", value)
+    with pytest.raises(ValueError, match=f"number of seconds.*TF_SYNCNORM_TIMEOUT='{value}'"):
+        watchdog.Watchdog()
+
+
+@pytest.mark.once
+@pytest.mark.processes
+def test_the_timeout_ends_a_process_whose_backend_cannot_be_aborted(reports):
+    assert reports.read("horovod/timed_out", 0) == 1
 
 
 def cluster(task, **jobs):

@@ -15,9 +15,14 @@ from tests.workers import checks, fork
 
 # What rank 0's error must say. A rank that idles is alive, so only a timeout can notice it.
 FAULTS = {
-    "horovod": dict.fromkeys(["killed", "frozen", "idles"], "Horovod has been shut down")
+    "horovod": dict.fromkeys(["killed", "frozen"], "Horovod has been shut down")
     | {"skips": "different layers"},
-    "multi_worker": {"killed": "Collective", "idles": "timed out", "skips": "different layers"},
+    "multi_worker": {
+        "killed": "Collective",
+        "idles": "timed out.*norm_0",
+        "stalls": "timed out",
+        "skips": "different layers",
+    },
 }
 TIMEOUT = 10
 STEPS, FAULTY_STEP = 6, 3
@@ -53,7 +58,7 @@ class Training:
                 lambda x, y: strategy.run(self.update, (x, y, skip)), specs, autograph=False
             )
 
-        self.runs = {skip: traced(skip) for skip in (None, "norm_0")}
+        self.runs = {skip: traced(skip) for skip in (None, "norm_0", "optimizer")}
 
     def update(self, x, y, skip):
         with tf.GradientTape() as tape:
@@ -66,6 +71,9 @@ class Training:
             tf.zeros(v.shape) if g is None else g
             for g, v in zip(tape.gradient(loss, variables), variables, strict=True)
         ]
+        if skip == "optimizer":
+            tf.numpy_function(lambda *_: time.sleep(600), gradients, [])
+            return
         self.optimizer.apply_gradients(zip(self.total(gradients), variables, strict=True))
 
     def step(self, skip=None):
@@ -84,7 +92,9 @@ def broken(folder, engine, fault, rank):
         if rank == 0:
             training.checkpoint.save(folder / name / "step")
     world.report(f"{name}-began", time.time())
-    if rank == 1 and fault != "skips":
+    if fault == "stalls":  # In the optimizer's all-reduce, when no layer is waiting.
+        training.runs[None] = training.runs["optimizer" if rank else None]
+    elif rank == 1 and fault != "skips":
         while not (folder / f"{name}-began.0.json").exists():
             time.sleep(0.1)
         if fault == "idles":

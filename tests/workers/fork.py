@@ -72,6 +72,14 @@ def cluster(jobs, job, wait=join):
     wait(_start([{"TF_CONFIG": json.dumps({"cluster": jobs, "task": t})} for t in tasks], job))
 
 
+def with_views(clusters, job, wait=join):
+    """Runs `job(index)` on workers that each have addresses of their own for the cluster."""
+    configs = [
+        {"cluster": c, "task": {"type": "worker", "index": i}} for i, c in enumerate(clusters)
+    ]
+    wait(_start([{"TF_CONFIG": json.dumps(config)} for config in configs], job))
+
+
 def workers(size, job, wait=join):
     cluster({"worker": addresses(size)}, job, wait)
 
@@ -88,5 +96,5 @@ def multi_worker_strategy(devices, timeout):
             tuple(f"{worker}/device:CPU:{i}" for i in range(devices)),
             "CPU",
         )
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
-    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    os.environ["TF_SYNCNORM_TIMEOUT"] = str(timeout)
+    return tf.distribute.MultiWorkerMirroredStrategy()

@@ -1,6 +1,6 @@
 """Whose message is whose, on 2 Horovod ranks and on 2 workers. Other files run the checks too.
 
-python -m tests.workers.messages FOLDER [RANDOM_MODELS]
+RANDOM_MODELS in the environment says how many random models to try.
 """
 
 import dataclasses
@@ -159,8 +159,8 @@ REFUSED = in_both_modes(
 UNEQUAL = in_both_modes(one_rank_builds_a_model_of_its_own_first)
 
 
-def random_models_match_one_device(world, count):
-    for seed in range(count):
+def random_models_match_one_device(world):
+    for seed in range(100, 100 + int(os.environ.get("RANDOM_MODELS", 2))):
         if world.strategy.num_replicas_in_sync > 1:
 
             def add_up(parts):
@@ -197,11 +197,9 @@ def start(folder, engine, rank):
     return world
 
 
-def jobs(engine, count=4):
+def jobs(engine):
     """The checks of each launch. A graph that fails ends all of a worker's collectives."""
-    first = RIGHT | {
-        "random_models": functools.partial(random_models_match_one_device, count=count)
-    }
+    first = RIGHT | checks.named(random_models_match_one_device)
     if engine == "horovod":
         first |= WITHOUT_A_STRATEGY | checks.named(ranks_that_share_nothing_are_told_once)
         return [first | REFUSED | UNEQUAL]
@@ -215,14 +213,16 @@ def run(folder, engine, found, rank):
 
 def stall(folder, engine, rank):
     """Rank 1 leaves the head out of its loss, and then does something else for ever."""
-    watchdog.PERIOD = 1
+    watchdog.PATIENCE = watchdog.GRACE = 1
+    os.environ["TF_SYNCNORM_TIMEOUT"] = "0" if rank else "8"
     world = start(folder, engine, rank)
 
     class Reporting(logging.Handler):
         def emit(self, record):
-            if "backward" in record.getMessage():
+            if record.getMessage().startswith("The backward"):
                 world.report("stall", record.getMessage())
-                os._exit(0)
+                if engine != "horovod":
+                    os._exit(0)
 
     watchdog.logger.addHandler(Reporting())
     with world.strategy.scope():
@@ -236,9 +236,14 @@ def stall(folder, engine, rank):
     os.read(os.pipe()[0], 1)
 
 
+def note_the_end(folder, engine, ranks):
+    fork.join_the_first(ranks)
+    checks.World(folder / engine, 0, 2).report("timed_out", ranks[0].exitcode)
+
+
 if __name__ == "__main__":
-    folder, *count = Path(sys.argv[1]), *map(int, sys.argv[2:])
+    folder = Path(sys.argv[1])
     for engine, launch in {"horovod": fork.horovod, "multi_worker": fork.workers}.items():
-        for found in jobs(engine, *count):
+        for found in jobs(engine):
             launch(2, functools.partial(run, folder, engine, found))
-        launch(2, functools.partial(stall, folder, engine), fork.join_the_first)
+        launch(2, *(functools.partial(f, folder, engine) for f in (stall, note_the_end)))

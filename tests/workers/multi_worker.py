@@ -2,7 +2,9 @@
 
 import functools
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +12,12 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.cases import assert_close, find, run_on_strategy, step
-from tests.helpers import KERAS_3, assert_same_weights, keras, stock_batch_norm
+from tests.helpers import KERAS_3, RENORM, assert_same_weights, copies, keras, stock_batch_norm
+from tests.test_control_flow import WRAPPERS
 from tests.workers import checks, fork
 from tests.workers.checks import small_model
+from tf_syncnorm.backends import worker_groups
+from tools import soak_workers
 
 
 def matches_the_oracle(case, wrap, world):
@@ -23,7 +28,8 @@ def matches_the_oracle(case, wrap, world):
 
 
 def one_collective_each_way(world):
-    for name in ("even", "groups_of_2"):
+    # Groups within a worker make only one, for the moving statistics.
+    for name, expected in {"even": [0, 2, 4], "groups_of_2": [0, 2, 2]}.items():
         case = find(name, 4)
         with world.strategy.scope():
             layer = case.layer()
@@ -35,7 +41,7 @@ def one_collective_each_way(world):
         ]
         runs = (tf.function(functools.partial(world.strategy.run, call)) for call in calls)
         counts = [checks.count_ops(r.get_concrete_function(), "CollectiveReduceV2") for r in runs]
-        assert counts == [0, 2, 4], f"{name}: {counts} on two devices"
+        assert counts == expected, f"{name}: {counts} on two devices"
 
 
 def branches(norm):
@@ -133,6 +139,109 @@ def training_outside_run_is_refused(world):
         step(layer, *case.inputs(world.rank))
 
 
+def groups_within_a_worker_wait_for_no_other(world):
+    """Worker 1 starts its step only once worker 0 has its gradients."""
+    case = find("groups_of_2", 4)
+    for wrap in (checks.eager, tf.function):
+        with world.strategy.scope():
+            layers = [case.layer() for _ in range(3)]
+        signal = world.folder / f"gradients_{wrap.__name__}"
+
+        def replica(rank, layers=layers, signal=signal):
+            results = [step(layer, *case.inputs(rank)) for layer in layers]
+            dxs = [result["dx"] for result in results]
+            # A stateful op would wait for all that came before it in the program.
+            tell = tf.numpy_function(lambda *_: bool(signal.touch()), dxs, tf.bool, stateful=False)
+            return results[-1] | {"told": tell}
+
+        deadline = time.monotonic() + 60
+        while world.rank and not signal.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        early = signal.exists()
+        results = world.on_replicas(replica, wrap)
+        assert early or not world.rank
+        for index, (rank, result) in enumerate(results.items()):
+            for layer in layers:
+                moving = {
+                    n: copies(getattr(layer, n))[index] for n in ("moving_mean", "moving_variance")
+                }
+                case.check(rank, result | moving)
+
+
+def groups_within_a_worker_update_as_the_general_route_does(world):
+    """With a shared layer, renorm, inference in the same step, and no backward pass."""
+    case = find("groups_of_2", 4)
+    options = [{}, {"dtype": "float64"}, *([{"renorm": True}] if RENORM else [])]
+
+    def run(route):
+        with world.strategy.scope():
+            layers = [
+                sn.SyncBatchNormalization(momentum=0.5, replicas_per_group=2, **o) for o in options
+            ]
+            for layer in layers:
+                layer.build((None, 3, 4))
+
+        def replica(rank):
+            x = case.inputs(rank)[0] - 1e4
+            ys = [layer(x * scale, training=True) for layer in layers for scale in (1, 2)]
+            return [*ys, layers[0](x, training=False), layers[0](x + 1, training=True)]
+
+        with mock.patch.object(worker_groups, "fits", lambda *_: route == "within"):
+            results = world.on_replicas(replica)
+        return tf.nest.flatten([results, [copies(w) for layer in layers for w in layer.weights]])
+
+    for within, general in zip(run("within"), run("general"), strict=True):
+        np.testing.assert_allclose(within, general, atol=1e-5, rtol=1e-5)
+
+
+def the_layer_works_in_control_flow(world):
+    for name, wrapper in [*(("even", wrapper) for wrapper in WRAPPERS), ("groups_of_2", "cond")]:
+        case = find(name, 4)
+        inner = functools.partial(step, through=WRAPPERS[wrapper])
+        for rank, result in run_on_strategy(world.strategy, case, tf.function, inner).items():
+            case.check(rank, result)
+
+
+def an_rnn_cell_can_hold_the_layer(world):
+    x = np.random.default_rng(0).normal(np.arange(8)[:, None, None], 1, (8, 30, 4)).astype("f4")
+
+    class Cell(keras.layers.Layer):
+        state_size = output_size = 4
+
+        def __init__(self, norm):
+            super().__init__()
+            self.norm = norm
+            self.norm.build((None, 4))
+
+        def call(self, x, states, training=None):
+            y = tf.tanh(self.norm(x + 0.3 * states[0], training=training))
+            return y, [y]
+
+    def results(rnn, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x := tf.constant(x))
+            y = rnn(x, training=True)
+        return {
+            "y": y,
+            "dx": tape.gradient(y, x, y),
+            "mean": tf.identity(rnn.cell.norm.moving_mean),
+        }
+
+    with world.strategy.scope():
+        ours = keras.layers.RNN(Cell(sn.SyncBatchNormalization(momentum=0.5)))
+        ours.build(x.shape)
+    found = world.on_replicas(lambda rank: results(ours, x[2 * rank :][:2]), tf.function)
+    expected = results(keras.layers.RNN(Cell(stock_batch_norm(momentum=0.5))), x)
+    for rank, result in found.items():
+        own = {key: expected[key].numpy()[2 * rank :][:2] for key in ("y", "dx")}
+        assert_close(result, own | {"mean": expected["mean"].numpy()})
+
+
+def the_timeout_starts_no_threads(world):
+    """`make soak-workers` is the long form. TensorFlow's own timeout would add a thousand."""
+    soak_workers.assert_flat(world.strategy, steps=50, layers=4)
+
+
 def a_parameter_server_is_refused(world):
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     strategy = tf.distribute.ParameterServerStrategy(resolver)
@@ -151,7 +260,15 @@ CHECKS = checks.oracle_checks(4, ["groups_of_2_nan"], matches_the_oracle) | chec
     fit_matches_one_device,
     training_outside_run_is_refused,
     the_chief_predicts_and_saves_alone,
+    groups_within_a_worker_update_as_the_general_route_does,
+    an_rnn_cell_can_hold_the_layer,
 )
+if checks.ONCE:
+    CHECKS |= checks.named(
+        groups_within_a_worker_wait_for_no_other,
+        the_layer_works_in_control_flow,
+        the_timeout_starts_no_threads,
+    )
 
 
 def worker(folder, rank):

@@ -2,16 +2,13 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.eager import context, record
-
-# What `merge_call` raises in a replica once the step has failed elsewhere.
-ReplicaStopped = mirrored_run._RequestedStop
 
 
 def in_xla() -> bool:
@@ -64,13 +61,25 @@ def outside_everything() -> Iterator[None]:
         yield
 
 
-def bare_variable(value: tf.Tensor) -> tf.Tensor:
-    """The handle of a variable that no strategy, creator or `tf.function` has a say in."""
-    handle = tf.raw_ops.VarHandleOp(
-        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
-    )
-    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    return handle
+def unrecorded() -> Any:
+    """A context in which no tape records."""
+    return record.stop_recording()
+
+
+def running_call() -> Any:
+    """The calls into TensorFlow's runtime that threads are in. It is equal while they last."""
+    frames = sys._current_frames().values()
+    return [
+        (frame, frame.f_lasti)
+        for frame in frames
+        if frame.f_code.co_name in ("quick_execute", "_numpy", "collective_reduce_v2")
+        or (frame.f_code.co_name == "wait" and frame.f_globals["__name__"].startswith("tensorflow"))
+    ]
+
+
+def abort_collectives(message: str) -> None:
+    """Makes a strategy's collectives in this process fail, now and from now on."""
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
 
 
 def must_run(*ops: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm.arguments import check_count
-from tf_syncnorm.backends import horovod, launchers, strategy
+from tf_syncnorm.backends import horovod, launchers, strategy, worker_groups
 from tf_syncnorm.backends.communicator import Communicator
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.processes import Registered
@@ -87,6 +87,13 @@ def resolve(backend: str, replicas_per_group: int | None, caller: Caller) -> Bat
         isolated = batch.hvd.size() == 1
     elif context and route is Route.TPU:
         batch, isolated = TPUReplicas(context.num_replicas_in_sync, per_group), False
+    elif (
+        context
+        and per_group
+        and worker_groups.fits(context.strategy, per_group)
+        and worker_groups.possible_here()
+    ):
+        batch, isolated = worker_groups.WorkerGroup(caller, per_group, context), False
     elif context:
         batch = strategy.StrategyReplicas(caller, per_group, context)
         isolated = not strategy.spans_processes(context.strategy)
@@ -118,6 +125,8 @@ def rehearse(
     route, size = choose(backend, distribution), distribution.num_replicas_in_sync
     if route is Route.TPU:
         return TPUReplicas(size, per_group, note)
+    if route is Route.STRATEGY and per_group and worker_groups.fits(distribution, per_group):
+        return Rehearsal(caller, None, per_group, sent)
     if route is Route.REGISTERED:
         size = int(tf.get_static_value(_create(backend).size) or 1)
     elif route is Route.HOROVOD and (hvd := horovod.running()):

@@ -47,13 +47,13 @@ class Caller(NamedTuple):
 
     Attributes:
         name: What errors call it.
-        identity: A layer's, or a string that is the same on every replica.
+        identity: A layer's, the marks of several, or a string that is the same on every replica.
         dtype: That of its input.
         width: Its number of channels.
     """
 
     name: str
-    identity: Identity | str
+    identity: Identity | Marks | str
     dtype: tf.DType
     width: int
 
@@ -61,6 +61,8 @@ class Caller(NamedTuple):
     def marks(self) -> Marks:
         if isinstance(self.identity, Identity):
             return self.identity.marks
+        if isinstance(self.identity, Marks):
+            return self.identity
         return Marks(0, digest(self.identity), digest(self.identity))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import tracing
+from tf_syncnorm._compat import replica_threads, tracing
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.processes import Processes
 from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, Number
@@ -38,7 +38,10 @@ class StrategyReplicas(Processes):
     """The replicas of one process compare their messages in Python, and need no header."""
 
     def __init__(self, caller: Caller, per_group: int | None, context: Any) -> None:
-        self.context, self.call = context, object()
+        self.context, self.call, self._inner_sum = context, object(), None
+        inner = tf.inside_function() and not (replica_threads.can_meet() or tracing.in_xla())
+        if inner and spans_processes(context.strategy):
+            self._inner_sum = replica_threads.summing_in_inner_graphs(context)
         super().__init__(caller, per_group)
 
     @property
@@ -50,6 +53,18 @@ class StrategyReplicas(Processes):
         return self.context.replica_id_in_sync_group
 
     def add(self, message: tf.Tensor, direction: int, context: Context) -> tf.Tensor:
+        self.check_surroundings()
+        strategy = self.context.strategy
+        if tracing.in_xla() or spans_processes(strategy):
+            return super().add(message, direction, context)
+        parts = self.meet(message, direction)
+        if shares_memory(strategy):
+            # A ring would cost more than a small layer. `add_n` may change its order of
+            # addition from one replica to the next, and so their last bits.
+            return tf.reduce_sum(tf.stack(parts), 0)
+        return self.send(message, direction)
+
+    def check_surroundings(self) -> None:
         strategy, name = self.context.strategy, self.caller.name
         if tracing.vectorizing():
             raise RuntimeError(
@@ -64,25 +79,19 @@ class StrategyReplicas(Processes):
                 f"{type(strategy).__name__}, XLA can all-reduce on GPUs only. Use "
                 "`jit_compile=False`; the layer compiles its own heavy parts anyway."
             )
-        if tracing.in_xla() or spans_processes(strategy):
-            return super().add(message, direction, context)
-        parts = self._meet(message, direction)
-        if shares_memory(strategy):
-            # A ring would cost more than a small layer. `add_n` may change its order of
-            # addition from one replica to the next, and so their last bits.
-            return tf.reduce_sum(tf.stack(parts), 0)
-        return self.send(message, direction)
 
     def send(self, sealed: tf.Tensor, direction: int) -> tf.Tensor:
+        if self._inner_sum:
+            return self._inner_sum(sealed)
         with self._meeting():
             return self.context.all_reduce(tf.distribute.ReduceOp.SUM, sealed)
 
-    def _meet(self, message: tf.Tensor, direction: int) -> list[tf.Tensor]:
+    def meet(self, message: tf.Tensor, direction: int) -> list[tf.Tensor]:
         """The messages of this process's replicas, checked to come from this very call."""
         try:
             with self._meeting():
                 arrivals = self.context.merge_call(_collect, (_Arrival(self, message, direction),))
-        except tracing.ReplicaStopped:
+        except replica_threads.Stopped:
             # The strategy has its own error by now, which names no layer.
             if direction:
                 logger.warning(f"{self.describe(direction)} never had an answer. {SAME_LOSSES}")

@@ -1,20 +1,27 @@
-"""Says which layer is waiting, when no message between processes has moved for a while.
+"""Says which layer is waiting when no message between processes moves, and bounds the wait.
 
 A waiting step is inside TensorFlow, where Python cannot see it. So each message sets a flag in a
 small table on the host as it leaves, and clears it as it returns. Nothing in the step waits for
-those ops. A thread reads the table.
+those ops. One thread reads the table.
 """
 
 import atexit
 import functools
 import logging
+import math
+import os
 import threading
+import time
+import weakref
+from typing import Any
 
 import tensorflow as tf
 
 from tf_syncnorm._compat import tracing
 
-PERIOD = 30.0
+TIMEOUT = "TF_SYNCNORM_TIMEOUT"
+# Seconds: before a wait is reported; between looks; for a step to fail once it is aborted.
+PATIENCE, PERIOD, GRACE = 30.0, 1.0, 5.0
 _SLOTS = 8192
 _MOVED = 0  # The slot that every message sets, and the thread clears.
 
@@ -23,12 +30,15 @@ logger = logging.getLogger("tf_syncnorm")
 
 class Watchdog:
     def __init__(self) -> None:
+        self._timeout = _timeout()
         self._slots: dict[str, int] = {}
         self._texts: dict[int, str] = {}
-        self._told: set[str] = set()
+        self._told: set[int] = set()
         self._stop = threading.Event()
+        self._handles: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
         with tracing.outside_everything(), tf.device("CPU:0"):
-            self._table = tracing.bare_variable(tf.zeros(_SLOTS, tf.int64))
+            self._table = _handle()
+            tf.raw_ops.AssignVariableOp(resource=self._table, value=tf.zeros(_SLOTS, tf.int64))
         self._thread = threading.Thread(target=self._watch, name="tf_syncnorm", daemon=True)
         self._thread.start()
         atexit.register(self._finish)
@@ -37,39 +47,90 @@ class Watchdog:
         """Notes, once `after` is computed, whether the message that `text` describes is waiting."""
         slot = self._slots.setdefault(text, 1 + len(self._slots) % (_SLOTS - 1))
         self._texts[slot] = text
-        with tf.device(self._table.device), tf.control_dependencies(after):
-            return self._set({_MOVED: 1, slot: int(waiting)})
+        table = self._table if tf.executing_eagerly() else self._table_in_graph()
+        with tf.control_dependencies(after):
+            return self._set(table, {_MOVED: 1, slot: int(waiting)})
 
-    def _set(self, flags: dict[int, int]) -> tf.Operation:
-        values = tf.constant(list(flags.values()), tf.int64)
-        return tf.raw_ops.ResourceScatterUpdate(
-            resource=self._table, indices=list(flags), updates=values
-        )
+    def _table_in_graph(self) -> tf.Tensor:
+        """Found by name, since the gradient of a `tf.cond` or a loop cannot capture a variable."""
+        graph = tf.compat.v1.get_default_graph()
+        if graph not in self._handles:
+            with tf.device(self._table.device):
+                self._handles[graph] = _handle().name
+        return graph.get_tensor_by_name(self._handles[graph])
+
+    def _set(self, table: tf.Tensor, flags: dict[int, int]) -> tf.Operation:
+        with tf.device(self._table.device):
+            values = tf.constant(list(flags.values()), tf.int64)
+            return tf.raw_ops.ResourceScatterUpdate(
+                resource=table, indices=list(flags), updates=values
+            )
+
+    def _look(self) -> tuple[bool, list[int]]:
+        """Whether a message has moved since the last look, and the slots of those that wait."""
+        with tf.device(self._table.device):
+            flags = tf.raw_ops.ReadVariableOp(resource=self._table, dtype=tf.int64).numpy()
+        self._set(self._table, {_MOVED: 0})
+        return bool(flags[_MOVED]), [slot for slot in list(self._texts) if flags[slot]]
 
     def _watch(self) -> None:
+        since, call, aborted = time.monotonic(), None, False
         while not self._stop.wait(PERIOD):
-            self._report(f"has had no answer for over {PERIOD:g} s", if_still=True)
-            with tf.device(self._table.device):
-                self._set({_MOVED: 0})
+            moved, waiting = self._look()
+            # A step may also hang outside our messages, as in the optimizer's all-reduce.
+            before, call = call, tracing.running_call()
+            if moved or call != before or not (waiting or call):
+                since, aborted = time.monotonic(), False
+            still = time.monotonic() - since
+            if still >= min(PATIENCE, self._timeout):
+                self._tell(waiting, f"has had no answer for {still:.0f} s")
+            if call and still >= self._timeout and not aborted:
+                aborted = True
+                tracing.abort_collectives(self._verdict(waiting))
+            if call and still >= self._timeout + GRACE:
+                # Only a strategy's collectives can be aborted.
+                logger.error(f"{self._verdict(waiting)} Ending this process.")
+                os._exit(1)
+
+    def _verdict(self, waiting: list[int]) -> str:
+        texts = [self._texts[slot].replace("{state}", "is waiting") for slot in waiting[:1]]
+        timed_out = (
+            f"The step timed out: no statistics have moved for {TIMEOUT}={self._timeout:g} s."
+        )
+        return " ".join([timed_out, *texts])
 
     def _finish(self) -> None:
         """TensorFlow's and Horovod's own errors, which may have ended the job, name no layer."""
         self._stop.set()
         self._thread.join()
-        self._report("never had an answer", if_still=False)
+        self._tell(self._look()[1], "never had an answer")
 
-    def _report(self, state: str, if_still: bool) -> None:
-        with tf.device(self._table.device):
-            flags = tf.raw_ops.ReadVariableOp(resource=self._table, dtype=tf.int64).numpy()
-        if if_still and flags[_MOVED]:
-            return
-        for slot, text in list(self._texts.items()):
-            if flags[slot] and text not in self._told:
-                self._told.add(text)
-                logger.warning(text.replace("{state}", state))
+    def _tell(self, slots: list[int], state: str) -> None:
+        for slot in set(slots) - self._told:
+            self._told.add(slot)
+            logger.warning(self._texts[slot].replace("{state}", state))
 
 
 @functools.cache
 def shared() -> Watchdog:
     """This process's. It starts with the first message to another process."""
     return Watchdog()
+
+
+def _handle() -> tf.Tensor:
+    """Unlike a `tf.Variable`, this is no concern of a strategy's, nor of a `tf.function`'s."""
+    return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[_SLOTS], shared_name="tf_syncnorm_waiting")
+
+
+def _timeout() -> float:
+    value: Any = os.environ.get(TIMEOUT, "").strip() or "0"
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError(
+            f"The environment variable {TIMEOUT} must be a number of seconds, such as 300, or 0 "
+            f"for no limit. Received: {TIMEOUT}={value!r}"
+        )
+    return seconds or math.inf

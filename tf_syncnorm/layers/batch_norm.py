@@ -1,5 +1,6 @@
 """The synchronised batch normalisation layer: its arguments, weights and modes."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -144,6 +145,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
     @tf.autograph.experimental.do_not_convert
     def _dispatch(self, inputs: tf.Tensor, training: Any, mask: Any) -> tf.Tensor:
         def infer() -> tf.Tensor:
+            self._settle()
             x, _, restore = as_rows(inputs, None, self.axis)
             return restore(super(BatchNormalization, self).call(x, training=False))
 
@@ -175,8 +177,20 @@ class BatchNormalization(keras.layers.BatchNormalization):
                     f"'{self.name}' cannot use `renorm=True` under `tf.recompute_grad`: the second "
                     "pass would see updated statistics and give wrong gradients. Drop one of them."
                 )
+            self._settle()
             return renorm.train(shard, batch, surroundings)
         if repeated:
             return shard.normalize(batch, surroundings).y
-        found = shard.normalize(batch, surroundings, moving.read(self))
-        return moving.write((self.moving_mean, self.moving_variance), found.moved, found.y)
+        return moving.track(
+            functools.partial(shard.normalize, batch, surroundings),
+            batch,
+            surroundings,
+            (self.moving_mean, self.moving_variance),
+            moving.follow_mean_and_variance,
+            moving.rate(self, self.momentum),
+        ).y
+
+    def _settle(self) -> None:
+        """Before the moving statistics are read: an earlier call may have put off their update."""
+        if identity := vars(self).get("_identity"):
+            backends.worker_groups.settle(only_for=identity)

@@ -15,24 +15,26 @@ _STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean",
 
 def train(shard: Shard, batch: passes.Batch, context: Context) -> tf.Tensor:
     layer, x = shard.layer, tf.cast(shard.x, dtype_for(shard.x))
+    old = tuple(map(tf.convert_to_tensor, (layer.renorm_mean, layer.renorm_stddev)))
+
+    def normalize(state: passes.Moving | None) -> passes.Result:
+        options = {"epsilon": layer.epsilon, "moving": state}
+        return passes.normalize(x, shard.mask, shard.channels, batch, context, **options)
+
     weights = [getattr(layer, name) for name in _STATISTICS]
-    old = tuple(map(tf.convert_to_tensor, weights))
     rates = (moving.rate(layer, momentum) for momentum in (layer.momentum, layer.renorm_momentum))
-    state = passes.Moving(_follow, (tf.constant(layer.epsilon, x.dtype), *rates, *old))
-    found = passes.normalize(
-        x, shard.mask, shard.channels, batch, context, epsilon=layer.epsilon, moving=state
-    )
+    epsilon = tf.constant(layer.epsilon, x.dtype)
+    found = moving.track(normalize, batch, context, weights, _follow, epsilon, *rates)
 
     def per_channel(value: Any) -> tf.Tensor:
         shape = [size if a in shard.channels else 1 for a, size in enumerate(x.shape)]
         return tf.reshape(tf.cast(tf.convert_to_tensor(value), x.dtype), shape)
 
     used = Moments(*map(per_channel, Moments.unstack(tf.stop_gradient(found.moments))))
-    r, d = _corrections(layer, used, *map(per_channel, old[-2:]))
+    r, d = _corrections(layer, used, *map(per_channel, old))
     gamma = 1 if layer.gamma is None else per_channel(layer.gamma)
     beta = 0 if layer.beta is None else per_channel(layer.beta)
-    y = shard.output(found.y * (r * gamma) + (d * gamma + beta))
-    return moving.write(weights, found.moved, y)
+    return shard.output(found.y * (r * gamma) + (d * gamma + beta))
 
 
 def _corrections(

@@ -40,6 +40,14 @@ def horovod() -> timing.Row:
     return {"layer": default["layer"], "cycle": {"1": default["cycle"], "0.1": short["cycle"]}}
 
 
+def workers() -> timing.Row:
+    return {
+        "2 workers × 2 devices": run("workers", 0),
+        "The same, 3 ms apart": run("workers", 3),
+        "2 Horovod ranks": run("workers", "horovod", launcher=horovodrun("gloo", 2)),
+    }
+
+
 def collectives() -> list[timing.Row]:
     rows = []
     for backend in ("mirrored", "workers", "gloo", "mpi"):
@@ -55,6 +63,7 @@ PARTS: dict[str, Callable[[], Any]] = {
     "models": lambda: run("models"),
     "scaling": lambda: run("scaling"),
     "horovod": horovod,
+    "workers": workers,
     "collectives": collectives,
     "accuracy": lambda: run("accuracy"),
 }

@@ -37,7 +37,11 @@ def train_job(task: Task, variant: str) -> timing.Job:
     keras.mixed_precision.set_global_policy(task.policy)
     side = task.side if task.sizes == "fixed" else None
     with strategy.scope():
-        model = getattr(keras.applications, task.model)(input_shape=(side, side, 3), weights=None)
+        # The applications' own heads insist on a fixed size.
+        options = {"input_shape": (side, side, 3), "include_top": False, "pooling": "avg"}
+        body = getattr(keras.applications, task.model)(weights=None, **options)
+        head = keras.layers.Dense(1000, "softmax", dtype="float32")
+        model = keras.Model(body.input, head(body.output))
         if variant == "ours":
             model = sn.convert(model, to="sync")
         for layer in model.layers:
@@ -69,7 +73,7 @@ def train_job(task: Task, variant: str) -> timing.Job:
 
     def step() -> None:
         asked.release()
-        if not (loss := done.get()) or not loss < float("inf"):
+        if (loss := done.get()) is None or not loss < float("inf"):
             sys.exit(f"`fit` failed, or its loss is not finite: {loss}")
 
     threading.Thread(target=fit, daemon=True).start()

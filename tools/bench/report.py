@@ -106,6 +106,19 @@ def horovod(results: Row) -> str:
     return "\n".join([layer_table(results["layer"]), timer])
 
 
+def workers(results: Row) -> str:
+    def line(name: str, times: Row) -> list[str]:
+        alone, groups = times["no_sync"]["ms"], times.get("groups")
+        ours, bare = ((times[key]["ms"] - alone) / 50 for key in ("sync", "bare"))
+        grouped = f"{ms(groups)} ({groups['ms'] / alone:.2f}×)" if groups else "-"
+        costs = f"{ours:.2f}", f"{bare:.2f}", f"{ours / bare:.2f}×"
+        return [name, ms(times["no_sync"]), grouped, ms(times["sync"]), *costs]
+
+    head = ["50 layers; ms", "No sync", "Groups of 2", "Full sync"]
+    head += ["Sync adds, a layer", "Two bare all-reduces add", "Ratio"]
+    return table(head, (line(*item) for item in results.items()))
+
+
 def projected_ms(row: Row, replicas: int, per_group: int | None) -> float:
     """ResNet-50's collectives in a step, from the latency and bandwidth of 2 workers."""
     (small, short), *_, (large, long) = ((int(k), v["ms"]) for k, v in row["times"].items())

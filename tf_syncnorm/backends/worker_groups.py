@@ -1,0 +1,108 @@
+"""Replica groups that each lie within one worker, and so wait for no other.
+
+Only the moving statistics need the other workers. Each replica sets its layers' moments aside,
+and one all-reduce then averages them all. Neither pass waits for it.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_syncnorm._compat import replica_threads, tracing
+from tf_syncnorm.backends.identity import Caller, Marks, digest
+from tf_syncnorm.backends.replicas import Number
+from tf_syncnorm.backends.strategy import StrategyReplicas, spans_processes
+from tf_syncnorm.core import statistics
+from tf_syncnorm.core.context import Context
+from tf_syncnorm.core.statistics import Moments
+
+
+def fits(strategy: tf.distribute.Strategy, per_group: int | None) -> bool:
+    """Whether there are several workers, and each group lies within one."""
+    local = len(strategy.extended.worker_devices)
+    return per_group is not None and spans_processes(strategy) and local % per_group == 0
+
+
+def possible_here() -> bool:
+    """A group meets in Python. In XLA or an inner graph, the general route serves instead."""
+    return replica_threads.can_meet() and not tracing.in_xla()
+
+
+class _Waiting(NamedTuple):
+    caller: Caller
+    moments: tf.Tensor
+    update: Callable[[tf.Tensor], None]
+    context: Context
+
+
+# Each run of the strategy has new threads, so nothing outlives a step that failed.
+_replica = threading.local()
+
+
+class WorkerGroup(StrategyReplicas):
+    """To the pass, this replica's group is all the replicas that there are."""
+
+    def __init__(self, caller: Caller, per_group: int, context: tf.distribute.ReplicaContext):
+        own = int(tf.get_static_value(context.replica_id_in_sync_group))
+        local = own % len(context.strategy.extended.worker_devices)
+        self._size, self._rank = per_group, local % per_group
+        self._members = slice(local - self._rank, local - self._rank + per_group)
+        super().__init__(caller, None, context)
+
+    @property
+    def size(self) -> Number:
+        return self._size
+
+    @property
+    def rank(self) -> Number:
+        return self._rank
+
+    def add(self, message: tf.Tensor, direction: int, context: Context) -> tf.Tensor:
+        self.check_surroundings()
+        parts = self.meet(message, direction)[self._members]
+        if direction and not tf.executing_eagerly():
+            # In a graph, the all-reduce can run beside the backward pass.
+            settle()
+        return parts[0] if self._size == 1 else tf.reduce_sum(tf.stack(parts), 0)
+
+    def when_averaged(
+        self, moments: tf.Tensor, update: Callable[[tf.Tensor], None], context: Context
+    ) -> None:
+        """Calls `update` with the average of all groups' `moments` before the step ends."""
+        vars(_replica).setdefault("waiting", []).append(
+            _Waiting(self.caller, moments, update, context)
+        )
+        replica_threads.on_return(settle)
+
+
+def settle(only_for: object = None) -> None:
+    """Makes the updates that this replica has set aside; if given, only if an identity has one."""
+    waiting: list[_Waiting] = getattr(_replica, "waiting", [])
+    if not waiting or (only_for and all(w.caller.identity is not only_for for w in waiting)):
+        return
+    if not possible_here():
+        return
+    _replica.waiting = []
+    with tracing.unrecorded():
+        for dtype in dict.fromkeys(w.moments.dtype for w in waiting):
+            _average([w for w in waiting if w.moments.dtype == dtype])
+
+
+def _average(waiting: list[_Waiting]) -> None:
+    made, *marks = zip(*(w.caller.marks for w in waiting), strict=True)
+    widths, first = [w.caller.width for w in waiting], waiting[0]
+    name = f"{first.caller.name} and the other moving statistics"
+    identity = Marks(*(digest(*values) for values in (made, *marks)))
+    caller = Caller(name, identity, tf.float32, sum(widths))
+    everyone = StrategyReplicas(caller, None, tf.distribute.get_replica_context())
+
+    def add(stack: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(everyone.merge(tf.reshape(stack, [-1]), first.context), stack.shape)
+
+    # Each group counts k times over, which leaves the average as it is.
+    joined = tf.concat([tf.reshape(w.moments, [4, -1]) for w in waiting], 1)
+    averages = tf.split(tf.stack(statistics.average(Moments.unstack(joined), add)), widths, 1)
+    for entry, average in zip(waiting, averages, strict=True):
+        entry.update(average)
