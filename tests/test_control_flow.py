@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.cases import cases, step
-from tests.helpers import R, built, copies, spread
+from tests.helpers import Counting, R, built, copies, spread
 
 WRAPPERS = {
     "cond": lambda f, x: tf.cond(
@@ -31,13 +31,21 @@ def test_inner_graphs_under_a_strategy_name_the_cure(mirrored, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("shape", [(2, 3, 4), (None, 3, 4)])
-def test_inner_graphs_work_on_one_device(wrapper, shape):
+@pytest.mark.parametrize(("shape", "backend"), [((2, 3, 4), "auto"), ((None, 3, 4), "counting")])
+def test_inner_graphs_work_on_one_device_and_with_headers(wrapper, shape, backend):
+    Counting()
     case = cases(1)[0]
-    layer = case.layer()
+    layer = case.layer(backend=backend)
     signature = [tf.TensorSpec(shape)] * 2
     run = tf.function(lambda x, dy: step(layer, x, dy, through=WRAPPERS[wrapper]), signature)
     case.check(0, run(*case.inputs(0)))
+
+
+@pytest.mark.once
+def test_a_tape_around_a_function_that_holds_a_cond():
+    case = cases(1)[0]
+    through = tf.function(WRAPPERS["cond"], autograph=False)
+    case.check(0, step(case.layer(), *case.inputs(0), through=through))
 
 
 @pytest.mark.parametrize("placement", ["around_run", "given_to_run", "inside_the_replica"])

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import launch
+from tests.helpers import Counting
 from tests.workers import mpi
 
 pytestmark = pytest.mark.once
@@ -35,6 +36,18 @@ def registry(monkeypatch):
 def test_a_built_in_or_empty_name_is_refused(registry, name):
     with pytest.raises(ValueError, match="`name`"):
         sn.register_backend(name, sn.Communicator)
+
+
+def test_a_stored_training_graph_needs_nothing_from_its_process(tmp_path):
+    Counting()
+    module = tf.Module()
+    module.run = tf.function(
+        lambda x: sn.ops.moments(x, backend="counting"), [tf.TensorSpec((2, 1))]
+    )
+    tf.saved_model.save(module, str(tmp_path))
+    assert tf.saved_model.load(str(tmp_path)).run([[1.0], [3.0]])[0] == 2
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        assert session.run(sn.ops.moments([[1.0], [3.0]], backend="counting"))[0] == 2
 
 
 def test_a_factory_must_make_a_communicator(registry):

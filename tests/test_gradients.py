@@ -40,7 +40,9 @@ def subjects(kind):
     if kind == "group":
         layer, axes = sn.GroupNormalization(1, **options), (1, 2)
     else:
-        layer, axes = sn.SyncBatchNormalization(**options), (0, 1)
+        Counting()
+        backend = "counting" if kind == "with_headers" else "auto"
+        layer, axes = sn.SyncBatchNormalization(backend=backend, **options), (0, 1)
     layer.build(X.shape)
     return (lambda x: layer(x, training=True)), (lambda x: standardised(x, axes) * GAMMA)
 
@@ -130,6 +132,12 @@ def test_from_outside_a_function(way):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("way", ["forward", "reverse_over_reverse"])
+def test_from_outside_a_function_with_headers(way):
+    assert_like_the_textbook("with_headers", lambda f: WAYS[way](inner_function(f)), lambda f: f)
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("way", ["forward", "reverse_over_reverse", "around_vectorized_map"])
 def test_in_a_step_compiled_whole(way):
     assert_like_the_textbook("group", WAYS[way], lambda f: tf.function(f, jit_compile=True))
@@ -185,14 +193,17 @@ def test_a_collective_that_has_lost_its_gradient_is_an_error():
 NORMS = {"batch": sn.SyncBatchNormalization, "group": lambda: sn.GroupNormalization(2)}
 
 
+NORMS["with_headers"] = lambda: sn.SyncBatchNormalization(backend="counting")
+
+
 @pytest.mark.parametrize("kind", NORMS)
 def test_fit_trains_under_check_numerics(kind):
+    Counting()
     tf.debugging.enable_check_numerics()
     try:
         checked = trained(small_model(NORMS[kind]))
         with pytest.raises(tf.errors.InvalidArgumentError, match="NaN"):
-            checked.train_on_batch(np.full((4, 4, 4, 2), np.nan, "f4"), np.ones((4, 1), "f4"))
-        checked = trained(small_model(NORMS[kind]))
+            checked(np.full((4, 4, 4, 2), np.nan, "f4"))
     finally:
         tf.debugging.disable_check_numerics()
     assert_same_weights(checked, trained(small_model(NORMS[kind])))

@@ -129,6 +129,16 @@ def test_a_ragged_batch_trains_and_predicts(wrap):
     assert sn.ops.batch_norm(RAGGED)[0].shape == RAGGED.shape
 
 
+def test_a_last_axis_that_is_ragged_in_name_only_is_the_channels():
+    x, layer = tf.ragged.constant(RAGGED.to_list()), sn.SyncBatchNormalization(momentum=0.0)
+    for call in (layer, tf.function(layer)):
+        assert call(x, training=True).row_lengths().numpy().tolist() == [2, 1]
+        assert layer.moving_mean.numpy().tolist() == [3]
+    assert sn.GroupNormalization(1)(x).shape[-1] == sn.ops.batch_norm(x)[0].shape[-1] == 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="same number of channels"):
+        layer(tf.ragged.constant([[[1.0, 2.0], []]]), training=True)
+
+
 @both_modes
 def test_ragged_shards_and_masks_match_the_oracle(mirrored, wrap):
     strategy, lengths = mirrored(2), [[2, 0, 3], [1]]
@@ -190,11 +200,10 @@ def test_group_norm_takes_each_ragged_sample_alone(wrap):
 @pytest.mark.parametrize(
     ("x", "options", "message"),
     [
-        (tf.ragged.constant([[[1.0], [2.0]], [[6.0]]]), {}, "`ragged_rank`"),
         (RAGGED, {"axis": 0}, "after its ragged axes"),
         (RAGGED, {"mask": np.ones((2, 2), bool)}, "ragged in the same way"),
     ],
-    ids=["ragged_channels", "axis", "dense_mask"],
+    ids=["axis", "dense_mask"],
 )
 def test_a_ragged_batch_that_does_not_fit_names_the_cure(x, options, message):
     with pytest.raises(ValueError, match=message):

@@ -41,6 +41,27 @@ def channel_axes(axis: Axis, shape: Any) -> tuple[int, ...]:
     return axes
 
 
+@tf.autograph.experimental.do_not_convert
+def with_dense_channels(x: Any, spec: Any = None) -> Any:
+    """`tf.ragged.constant` makes the last axis ragged too. `spec` may say what size it has."""
+    if (
+        not isinstance(x, tf.RaggedTensor)
+        or x.shape[-1] is not None
+        or x.flat_values.shape.rank > 1
+    ):
+        return x
+    *outer, last = x.nested_row_splits
+    lengths, known = last[1:] - last[:-1], getattr(spec, "axes", {})
+    width = known.get(-1) or known.get(x.shape.rank - 1)
+    width = width or tf.get_static_value(tf.reduce_max(lengths))
+    if not width or width < 0:
+        return x
+    message = f"Each element of a ragged input needs the same number of channels, {width}."
+    tf.debugging.assert_equal(lengths, tf.cast(width, lengths.dtype), message)
+    values = tf.reshape(x.flat_values, [-1, width])
+    return tf.RaggedTensor.from_nested_row_splits(values, outer, validate=False)
+
+
 def as_rows(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
     """A ragged `x` as a dense tensor of its rank, with all its values along the first axis.
 

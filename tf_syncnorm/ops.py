@@ -10,7 +10,7 @@ from tf_syncnorm.arguments import Axis
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import context, passes
 from tf_syncnorm.core.statistics import Moments
-from tf_syncnorm.inputs import align_mask, as_rows, channel_axes
+from tf_syncnorm.inputs import align_mask, as_rows, channel_axes, with_dense_channels
 
 __all__ = ["batch_norm", "moments"]
 
@@ -76,7 +76,7 @@ def _run(
     x: Any, axis: Axis, mask: Any, backend: str, per_group: int | None, name: str, **options: Any
 ) -> tuple[Any, tf.Tensor, tf.Tensor]:
     ragged = isinstance(x, tf.RaggedTensor)
-    x, mask, restore = as_rows(x, mask, axis)
+    x, mask, restore = as_rows(with_dense_channels(x), mask, axis)
     x = tf.convert_to_tensor(x)
     if not x.dtype.is_floating:
         raise ValueError(f"`x` must be floating point: use `tf.cast`. Received: {x.dtype.name}")
@@ -92,7 +92,8 @@ def _run(
                 f"`{label}` needs one value for each of the {width} channels. "
                 f"Received: {label}.shape={shape}"
             )
-    caller = Caller(arguments.check_name("name", name), name, x.dtype, width)
+    name = "ops" if name is None else arguments.check_name("name", name)
+    caller = Caller(name, name, x.dtype, width)
     batch = backends.resolve(backend, per_group, caller)
     y, stack, _ = passes.normalize(x, mask, channels, batch, context.current(), **options)
     found = Moments.unstack(stack)

@@ -97,6 +97,20 @@ def one_rank_builds_a_model_of_its_own_first(world, wrap):
     losses_use_the_heads_in_opposite_orders(world, wrap)
 
 
+def the_ranks_make_their_layers_in_different_orders(world, wrap):
+    """As when one rank loads the model that the others build."""
+    case, names = find("even"), "abc"
+    with world.strategy.scope():
+        layers = {name: case.layer(name=name) for name in names[:: -1 if world.rank else 1]}
+
+    def replica(rank):
+        return [checks.step(layers[name], *case.inputs(rank)) for name in names]
+
+    for rank, results in world.on_replicas(replica, wrap).items():
+        for result in results:
+            case.check(rank, result)
+
+
 def fails(world, wrap, heads, uses, calls=((0, 1), (0, 1))):
     with pytest.raises(REFUSAL, match=f"(?s)different layers at once.*['`]bn['`].*{CURE}"):
         world.on_replicas(lambda rank: heads.gradients(rank, uses[rank], calls[rank]), wrap)
@@ -133,6 +147,12 @@ def two_runs_of_one_trace_are_told_apart(world):
     fails(world, checks.eager, heads, OPPOSITE)
 
 
+def heads_in_functions_of_their_own_are_told_apart(world):
+    heads = Heads(world)
+    heads.models = [tf.function(model, autograph=False) for model in heads.models]
+    fails(world, checks.eager, heads, OPPOSITE)
+
+
 def in_both_modes(*found):
     return {
         f"{check.__name__}-{mode}": functools.partial(check, wrap=wrap)
@@ -147,7 +167,9 @@ RIGHT = in_both_modes(
     a_head_that_no_loss_uses_has_no_gradient,
 )
 WITHOUT_A_STRATEGY = checks.named(
-    a_tape_around_a_function_with_opposite_losses, two_runs_of_one_trace_are_told_apart
+    a_tape_around_a_function_with_opposite_losses,
+    two_runs_of_one_trace_are_told_apart,
+    heads_in_functions_of_their_own_are_told_apart,
 )
 # From the fourth on, the ranks have made unequally many layers.
 REFUSED = in_both_modes(
@@ -156,7 +178,8 @@ REFUSED = in_both_modes(
     one_loss_leaves_out_the_last_head,
     the_ranks_call_the_heads_in_opposite_orders_after_one_built_more,
 )
-UNEQUAL = in_both_modes(one_rank_builds_a_model_of_its_own_first)
+REORDERED = functools.partial(the_ranks_make_their_layers_in_different_orders, wrap=checks.eager)
+UNEQUAL = in_both_modes(one_rank_builds_a_model_of_its_own_first) | {"reordered_too": REORDERED}
 
 
 def random_models_match_one_device(world):
@@ -199,7 +222,7 @@ def start(folder, engine, rank):
 
 def jobs(engine):
     """The checks of each launch. A graph that fails ends all of a worker's collectives."""
-    first = RIGHT | checks.named(random_models_match_one_device)
+    first = RIGHT | {"reordered": REORDERED} | checks.named(random_models_match_one_device)
     if engine == "horovod":
         first |= WITHOUT_A_STRATEGY | checks.named(ranks_that_share_nothing_are_told_once)
         return [first | REFUSED | UNEQUAL]

@@ -9,13 +9,14 @@ import itertools
 
 import tensorflow as tf
 
-from tf_syncnorm.backends.identity import Caller, digest
+from tf_syncnorm.backends.identity import Caller, Marks, digest
 from tf_syncnorm.core import islands
 from tf_syncnorm.core.context import Context
 
 BASE = 1024
-# The number of senders, two digits for each of three marks, and the ticket.
-_MADE, _BY_MAKING, _BY_USE, _CALL, _SAMPLE, SIZE = slice(1, 3), slice(3, 5), slice(5, 7), 7, 8, 9
+# A header is 1, to count the senders; two digits for each mark; and the ticket.
+SIZE = 1 + 2 * len(Marks._fields) + 2
+_CALL, _SAMPLE = SIZE - 2, SIZE - 1
 
 _calls = itertools.count()
 
@@ -23,7 +24,7 @@ _calls = itertools.count()
 class Envelopes:
     """Those of one call of a layer.
 
-    The forward message gives all replicas one ticket, which the backward messages then show. It
+    The forward message gives all replicas one ticket, which the backward message then shows. It
     has a part that differs between the calls in a trace, and a sample of the data, which differs
     between the runs of a trace.
     """
@@ -51,7 +52,9 @@ class Envelopes:
         values = [1, *(digit for mark in hashes for digit in divmod(mark % BASE**2, BASE))]
         if direction == 0:
             return (tf.constant([*values, self.call, 0], dtype),)
-        return tf.constant(values, dtype), self.ticket
+        if direction == 1:
+            return tf.constant(values, dtype), self.ticket
+        return (tf.constant([*values, 0, 0], dtype),)  # The ticket's graph may be out of reach.
 
 
 def _check(
@@ -62,15 +65,16 @@ def _check(
     sums, message = total[:SIZE], total[SIZE:]
     # A Horovod rank that has joined sends zeros, so the senders count themselves.
     expected = sums[0] * tf.concat(header, 0)
-    made, by_making, by_use, call = (
-        tf.reduce_all(tf.equal(sums, expected)[part])
-        for part in (_MADE, _BY_MAKING, _BY_USE, _CALL)
-    )
-    matched = (sums[0] >= 1) & tf.where(made, by_making, by_use)
+    equal = tf.equal(sums, expected)
+    same = Marks(*tf.unstack(tf.reduce_all(tf.reshape(equal[1:_CALL], [-1, 2]), 1)))
+    layer = tf.where(same.made, same.by_making | same.by_name, same.by_use | same.by_name_and_use)
+    matched = (sums[0] >= 1) & layer
     if not forward:
         error = tf.abs(sums[_SAMPLE] - expected[_SAMPLE])
-        matched &= call & (error <= 1e-3 * tf.abs(expected[_SAMPLE]))
+        matched &= equal[_CALL] & (error <= 1e-3 * tf.abs(expected[_SAMPLE]))
     sample = tf.reduce_sum(tf.abs(message))
     sample = tf.where(sample < 1e30, sample, tf.zeros_like(sample))
     ticket = tf.cast(tf.stack([sums[_CALL] % BASE, sample]), backward)
-    return tf.where(matched, message, tf.constant(float("nan"), total.dtype)), matched, ticket
+    # 0 / 0, because a constant NaN would trip `enable_check_numerics`.
+    one = tf.cast(matched, total.dtype)
+    return message * one / one, matched, ticket

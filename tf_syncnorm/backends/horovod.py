@@ -87,9 +87,10 @@ class Ranks(Ordered):
         # `hvd.elastic.run` recovers only from an error that says "HorovodAllreduce". Any
         # other it swallows, and training ends as if it were complete.
         name = f"HorovodAllreduce_syncnorm_{sealed.dtype.name}_{self.caller.width}_{direction}"
-        if tf.compat.v1.get_default_graph() is not self.graph:
+        nested = getattr(getattr(self.graph, "outer_graph", None), "building_function", False)
+        if nested and tf.compat.v1.get_default_graph() is not self.graph:
             # The backward graphs of several nested functions may run at the same time.
-            name += f"_{self.caller.marks.by_use}"
+            name += f"_{getattr(self.caller.identity, 'turn', self.caller.marks.by_name)}"
         total = _named_all_sum(name, sealed.dtype)(sealed)
         total.set_shape(sealed.shape)
         return total

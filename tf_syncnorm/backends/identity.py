@@ -1,11 +1,12 @@
-"""Tells which layer of one process is which layer of another, without their names.
+"""Tells which layer of one process is which layer of another.
 
-Keras numbers its default names by process, so a rank that builds a model of its own has other
-names than the rest; and nested models may repeat a name. Two orders serve instead. If all
-processes have made equally many layers, the order of making pairs them. Otherwise the order of
-first use does, along with each layer's age among those used so far.
+Names alone cannot: Keras numbers them by process, so a rank that builds a model of its own has
+other names than the rest, and nested models may repeat one. Nor can the order in which layers
+are made, which differs where one rank loads the model that the others build. So a layer has
+several marks, and is the same layer if either mark of the pair that applies agrees.
 """
 
+import collections
 import functools
 import zlib
 from typing import Any, NamedTuple
@@ -14,32 +15,49 @@ import tensorflow as tf
 
 
 class Marks(NamedTuple):
-    """Hashes that agree between two processes if their callers are the same."""
+    """Hashes that processes compare.
+
+    Attributes:
+        made: How many layers the process has made. If that agrees, the next two apply.
+        by_making: The layer's place among those.
+        by_name: Its name, and its place among those of that name.
+        by_use: Otherwise: its turn of first use, and its age among the layers used before it.
+        by_name_and_use: Its name and turn, and its age among those of that name.
+    """
 
     made: int
     by_making: int
+    by_name: int
     by_use: int
+    by_name_and_use: int
 
 
 class Identity:
     """That of one layer. A copy of the layer gets a new one."""
 
-    _made = 0
-    _used: list[int] = []
+    _made: collections.Counter[str] = collections.Counter()
+    _used: list["Identity"] = []
 
-    def __init__(self) -> None:
-        self._serial = Identity._made
-        Identity._made += 1
+    def __init__(self, name: str) -> None:
+        self._name, self._serial, self._namesakes = name, self._made.total(), self._made[name]
+        self._made[name] += 1
 
     def __reduce__(self) -> Any:
-        return Identity, ()
+        return Identity, (self._name,)
 
     @functools.cached_property
     def marks(self) -> Marks:
         """Read this only to send a message: the first reading counts as the first use."""
-        older = sum(serial < self._serial for serial in self._used)
-        self._used.append(self._serial)
-        return Marks(digest(self._made), digest(self._serial), digest(len(self._used), older))
+        older = [other._name for other in self._used if other._serial < self._serial]
+        self.turn = len(self._used)
+        self._used.append(self)
+        return Marks(
+            digest(self._made.total()),
+            digest(self._serial),
+            digest(self._name, self._namesakes),
+            digest(self.turn, len(older)),
+            digest(self._name, self.turn, older.count(self._name)),
+        )
 
 
 class Caller(NamedTuple):
@@ -63,7 +81,7 @@ class Caller(NamedTuple):
             return self.identity.marks
         if isinstance(self.identity, Marks):
             return self.identity
-        return Marks(0, digest(self.identity), digest(self.identity))
+        return Marks(0, *[digest(self.identity)] * 4)
 
 
 def digest(*values: int | str) -> int:

@@ -20,7 +20,8 @@ Number: TypeAlias = int | tf.Tensor
 SAME_CALLS = "Every replica must call the same synchronised layers, in the same order."
 SAME_LOSSES = (
     "If the loss uses the output of a layer on one replica, it must on all. Where there is "
-    "nothing to learn from it, add `loss += 0.0 * tf.reduce_sum(output)`."
+    "nothing to learn from it, add `loss += 0.0 * tf.reduce_sum(output)`. The outputs of "
+    "separate `tf.function` or `tf.recompute_grad` calls must also be used in the same order."
 )
 _LOST = (
     "a synchronised layer cannot be differentiated from outside `tf.vectorized_map`, or in a "

@@ -22,7 +22,6 @@ from tf_syncnorm._compat import tracing
 TIMEOUT = "TF_SYNCNORM_TIMEOUT"
 # Seconds: before a wait is reported; between looks; for a step to fail once it is aborted.
 PATIENCE, PERIOD, GRACE = 30.0, 1.0, 5.0
-_SLOTS = 8192
 _MOVED = 0  # The slot that every message sets, and the thread clears.
 
 logger = logging.getLogger("tf_syncnorm")
@@ -38,21 +37,20 @@ class Watchdog:
         self._handles: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
         with tracing.outside_everything(), tf.device("CPU:0"):
             self._table = _handle()
-            tf.raw_ops.AssignVariableOp(resource=self._table, value=tf.zeros(_SLOTS, tf.int64))
         self._thread = threading.Thread(target=self._watch, name="tf_syncnorm", daemon=True)
         self._thread.start()
         atexit.register(self._finish)
 
     def flag(self, text: str, waiting: bool, after: list[tf.Tensor | tf.Operation]) -> tf.Operation:
         """Notes, once `after` is computed, whether the message that `text` describes is waiting."""
-        slot = self._slots.setdefault(text, 1 + len(self._slots) % (_SLOTS - 1))
+        slot = self._slots.setdefault(text, 1 + len(self._slots))
         self._texts[slot] = text
         table = self._table if tf.executing_eagerly() else self._table_in_graph()
         with tf.control_dependencies(after):
             return self._set(table, {_MOVED: 1, slot: int(waiting)})
 
     def _table_in_graph(self) -> tf.Tensor:
-        """Found by name, since the gradient of a `tf.cond` or a loop cannot capture a variable."""
+        """Found by name, since the gradient of a `tf.cond` or a loop cannot capture a resource."""
         graph = tf.compat.v1.get_default_graph()
         if graph not in self._handles:
             with tf.device(self._table.device):
@@ -61,17 +59,17 @@ class Watchdog:
 
     def _set(self, table: tf.Tensor, flags: dict[int, int]) -> tf.Operation:
         with tf.device(self._table.device):
-            values = tf.constant(list(flags.values()), tf.int64)
-            return tf.raw_ops.ResourceScatterUpdate(
-                resource=table, indices=list(flags), updates=values
-            )
+            keys, values = tf.constant([*flags], tf.int64), tf.constant([*flags.values()], tf.int64)
+            return tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=values)
 
     def _look(self) -> tuple[bool, list[int]]:
         """Whether a message has moved since the last look, and the slots of those that wait."""
         with tf.device(self._table.device):
-            flags = tf.raw_ops.ReadVariableOp(resource=self._table, dtype=tf.int64).numpy()
+            kinds = {"Tkeys": tf.int64, "Tvalues": tf.int64}
+            slots, flags = tf.raw_ops.LookupTableExportV2(table_handle=self._table, **kinds)
         self._set(self._table, {_MOVED: 0})
-        return bool(flags[_MOVED]), [slot for slot in list(self._texts) if flags[slot]]
+        raised = slots.numpy()[flags.numpy() == 1].tolist()
+        return _MOVED in raised, sorted(slot for slot in raised if slot in self._texts)
 
     def _watch(self) -> None:
         since, call, aborted = time.monotonic(), None, False
@@ -118,8 +116,9 @@ def shared() -> Watchdog:
 
 
 def _handle() -> tf.Tensor:
-    """Unlike a `tf.Variable`, this is no concern of a strategy's, nor of a `tf.function`'s."""
-    return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[_SLOTS], shared_name="tf_syncnorm_waiting")
+    """Unlike a variable, the table needs no initialiser, so a stored graph runs anywhere."""
+    kinds = {"key_dtype": tf.int64, "value_dtype": tf.int64}
+    return tf.raw_ops.MutableHashTableV2(shared_name="tf_syncnorm_waiting", **kinds)
 
 
 def _timeout() -> float:

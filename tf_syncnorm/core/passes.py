@@ -81,7 +81,7 @@ def normalize(
     `mask` holds booleans, or a weight for each element of `x` in the statistics' dtype.
     """
     follow, old = moving or Moving()
-    gamma, beta = (_read(weight, x) for weight in (gamma, beta))
+    x, mask, gamma, beta = map(_in_this_graph, (x, mask, _read(gamma, x), _read(beta, x)))
     frame = Frame(x, batch.axes(x, channels), channels, context.islands)
     plan = kernels.Plan(
         context, batch.codec, frame.axes, frame.channels, frame.padded, epsilon, follow
@@ -113,6 +113,14 @@ def normalize(
     weights = mask if mask is not None and mask.dtype.is_floating else None
     y, moments = batch.attach(forward, (x, gamma, beta, weights), backward)
     return Result(y, moments, tuple(moved))
+
+
+def _in_this_graph(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    """The gradient of a `tf.cond` can use only the tensors of its own branch."""
+    if tensor is None or tf.executing_eagerly():
+        return tensor
+    own = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
+    return tensor if own else tf.identity(tensor)
 
 
 def _read(weight: Any, x: tf.Tensor) -> tf.Tensor | None:

@@ -9,7 +9,7 @@ from tf_syncnorm import _compat, arguments, backends
 from tf_syncnorm._compat import keras, tracing
 from tf_syncnorm.backends.identity import Identity
 from tf_syncnorm.core import context, passes
-from tf_syncnorm.inputs import as_rows, channel_axes
+from tf_syncnorm.inputs import as_rows, channel_axes, with_dense_channels
 from tf_syncnorm.layers import moving, renorm
 from tf_syncnorm.layers.shards import Shard
 
@@ -88,7 +88,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
         # Keras 3 would turn a variable into its present value.
         for name, value in momenta.items():
             setattr(self, name, value)
-        self._identity = Identity()
+        self._identity = Identity(self.name)
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group
@@ -112,6 +112,9 @@ class BatchNormalization(keras.layers.BatchNormalization):
         if self.synchronized and kwargs.get("trainable") is False:
             kwargs |= _compat.UNAGGREGATED
         return super().add_weight(*args, **kwargs)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(with_dense_channels(inputs, self.input_spec), *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
         return self._dispatch(inputs, training, mask)
@@ -166,7 +169,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
         # A SavedModel must load without our backends, so its graphs hold no collective.
         if self.synchronized and not exporting:
             if "_identity" not in vars(self):  # As in a pickle from Keras 2 and release 0.1.0.
-                self._identity = Identity()
+                self._identity = Identity(self.name)
             batch = shard.batch(self._identity)
             backends.strategy.check_variable(_compat.tf_variable(self.moving_mean), self.name)
         surroundings = context.current(portable=exporting)

@@ -10,7 +10,7 @@ from tf_syncnorm._compat import keras, tracing
 from tf_syncnorm.core import context, passes, statistics
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.statistics import Axes, Codec, Moments
-from tf_syncnorm.inputs import align_mask, as_samples, channel_axes, floating
+from tf_syncnorm.inputs import align_mask, as_samples, channel_axes, floating, with_dense_channels
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
@@ -78,6 +78,9 @@ class GroupNormalization(keras.layers.GroupNormalization):
 
     def add_weight(self, *args: Any, **kwargs: Any) -> Any:
         return super().add_weight(*args, **kwargs | _compat.NO_AUTOCAST)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(with_dense_channels(inputs, self.input_spec), *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, mask: Any = None, training: Any = None) -> tf.Tensor:
         if isinstance(mask, bool) or getattr(mask, "shape", None) == ():
