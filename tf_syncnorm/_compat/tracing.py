@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -66,14 +66,14 @@ def unrecorded() -> Any:
     return record.stop_recording()
 
 
-def running_call() -> Any:
-    """The calls into TensorFlow's runtime that threads are in. It is equal while they last."""
-    frames = sys._current_frames().values()
+def running_calls() -> list[Hashable]:
+    """The blocking calls into TensorFlow that threads are in. Each stays equal while it lasts."""
+    blocking = ("quick_execute", "_numpy", "wait", "collective_reduce_v2")
     return [
         (frame, frame.f_lasti)
-        for frame in frames
-        if frame.f_code.co_name in ("quick_execute", "_numpy", "collective_reduce_v2")
-        or (frame.f_code.co_name == "wait" and frame.f_globals["__name__"].startswith("tensorflow"))
+        for frame in sys._current_frames().values()
+        if frame.f_code.co_name.startswith("horovod_")
+        or (frame.f_code.co_name in blocking and "tensorflow" in frame.f_globals["__name__"])
     ]
 
 

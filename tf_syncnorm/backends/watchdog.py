@@ -13,7 +13,7 @@ import os
 import threading
 import time
 import weakref
-from typing import Any
+from collections.abc import Hashable
 
 import tensorflow as tf
 
@@ -72,23 +72,23 @@ class Watchdog:
         return _MOVED in raised, sorted(slot for slot in raised if slot in self._texts)
 
     def _watch(self) -> None:
-        since, call, aborted = time.monotonic(), None, False
+        last_move, began, aborted = time.monotonic(), dict[Hashable, float](), False
         while not self._stop.wait(PERIOD):
-            moved, waiting = self._look()
+            (moved, waiting), now = self._look(), time.monotonic()
+            last_move = now if moved else last_move
+            if now - last_move >= PATIENCE:
+                self._tell(waiting, f"has had no answer for {now - last_move:.0f} s")
+            if self._timeout is None:
+                continue
             # A step may also hang outside our messages, as in the optimizer's all-reduce.
-            before, call = call, tracing.running_call()
-            if moved or call != before or not (waiting or call):
-                since, aborted = time.monotonic(), False
-            still = time.monotonic() - since
-            if still >= min(PATIENCE, self._timeout):
-                self._tell(waiting, f"has had no answer for {still:.0f} s")
-            if call and still >= self._timeout and not aborted:
-                aborted = True
+            began = {call: began.get(call, now) for call in tracing.running_calls()}
+            overdue = now - max(last_move, min(began.values(), default=now)) - self._timeout
+            if overdue >= 0 and not aborted:
                 tracing.abort_collectives(self._verdict(waiting))
-            if call and still >= self._timeout + GRACE:
-                # Only a strategy's collectives can be aborted.
+            if overdue >= GRACE:  # Only a strategy's collectives can be aborted.
                 logger.error(f"{self._verdict(waiting)} Ending this process.")
                 os._exit(1)
+            aborted = overdue >= 0
 
     def _verdict(self, waiting: list[int]) -> str:
         texts = [self._texts[slot].replace("{state}", "is waiting") for slot in waiting[:1]]
@@ -121,8 +121,8 @@ def _handle() -> tf.Tensor:
     return tf.raw_ops.MutableHashTableV2(shared_name="tf_syncnorm_waiting", **kinds)
 
 
-def _timeout() -> float:
-    value: Any = os.environ.get(TIMEOUT, "").strip() or "0"
+def _timeout() -> float | None:
+    value = os.environ.get(TIMEOUT, "").strip() or "0"
     try:
         seconds = float(value)
     except ValueError:
@@ -132,4 +132,4 @@ def _timeout() -> float:
             f"The environment variable {TIMEOUT} must be a number of seconds, such as 300, or 0 "
             f"for no limit. Received: {TIMEOUT}={value!r}"
         )
-    return seconds or math.inf
+    return seconds or None
