@@ -58,22 +58,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
         synchronized = arguments.check_flag(
             "synchronized", kwargs.pop("synchronized", synchronized)
         )
-        for name in {"center", "scale", "trainable", "renorm"} & kwargs.keys():
-            kwargs[name] = arguments.check_flag(name, kwargs[name])
-        if kwargs.get("fused") is not None:
-            kwargs["fused"] = arguments.check_flag("fused", kwargs["fused"])
-        arguments.check_clipping(kwargs.get("renorm_clipping"))
-        for name in ("virtual_batch_size", "adjustment"):
-            if (value := kwargs.pop(name, None)) is not None:
-                raise ValueError(
-                    f"`{name}` cannot work across replicas: leave it out, or use the stock layer. "
-                    f"For smaller batches, see `replicas_per_group`. Received: {name}={value!r}"
-                )
-        if kwargs.get("renorm") and not _compat.RENORM:
-            raise ValueError(
-                "`renorm` needs Keras 2, or Keras 3.14 or newer: run `pip install -U keras` on "
-                f"Python 3.11 or newer. Received: renorm=True, on Keras {keras.version()}"
-            )
+        _check_stock_arguments(kwargs)
         axes = arguments.check_axis(axis, _compat.SEVERAL_AXES)
         momenta = {n: arguments.check_momentum(n, kwargs.pop(n)) for n in _MOMENTA if n in kwargs}
         epsilon = arguments.check_epsilon(epsilon)
@@ -140,8 +125,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
         for name, (dtype, trainable) in config.pop("variables", {}).items():
             config[name] = tf.Variable(config[name], trainable, dtype=dtype)
         # A saved model must open, and predict, where its backend is not registered.
-        backend = arguments.check_name("backend", config.pop("backend", "auto"))
-        layer: BatchNormalization = super().from_config(config)
+        backend = arguments.check_name("backend", config.get("backend", "auto"))
+        layer: BatchNormalization = super().from_config(config | {"backend": "auto"})
         layer.backend = backend
         return layer
 
@@ -197,3 +182,23 @@ class BatchNormalization(keras.layers.BatchNormalization):
         """Before the moving statistics are read: an earlier call may have put off their update."""
         if identity := vars(self).get("_identity"):
             backends.worker_groups.settle(only_for=identity)
+
+
+def _check_stock_arguments(kwargs: dict[str, Any]) -> None:
+    """Keras takes any value for these. The flags in `kwargs` become plain booleans."""
+    for name in {"center", "scale", "trainable", "renorm"} & kwargs.keys():
+        kwargs[name] = arguments.check_flag(name, kwargs[name])
+    if kwargs.get("fused") is not None:
+        kwargs["fused"] = arguments.check_flag("fused", kwargs["fused"])
+    arguments.check_clipping(kwargs.get("renorm_clipping"))
+    for name in ("virtual_batch_size", "adjustment"):
+        if (value := kwargs.pop(name, None)) is not None:
+            raise ValueError(
+                f"`{name}` cannot work across replicas: leave it out, or use the stock layer. "
+                f"For smaller batches, see `replicas_per_group`. Received: {name}={value!r}"
+            )
+    if kwargs.get("renorm") and not _compat.RENORM:
+        raise ValueError(
+            "`renorm` needs Keras 2, or Keras 3.14 or newer: run `pip install -U keras` on "
+            f"Python 3.11 or newer. Received: renorm=True, on Keras {keras.version()}"
+        )
