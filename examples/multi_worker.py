@@ -11,38 +11,68 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from typing import Any
+
+
+def connect() -> Any:
+    import tensorflow as tf
+
+    # Unless it is asked for NCCL, TensorFlow sends even a GPU's tensors over gRPC.
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    kind = kinds.NCCL if tf.config.get_visible_devices("GPU") else kinds.AUTO
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+
+
+def mend_keras_3(model: Any) -> None:
+    """Keras 3's `fit` and `evaluate` fail on several workers without this, with any layers."""
+
+    def with_vector_logs(step: Any) -> Any:
+        return lambda data: {name: value[None] for name, value in step(data).items()}
+
+    # A subclass would put its own name into every `.keras` file, which then would not load.
+    model._maybe_symbolic_build = lambda *args, **kwargs: None
+    model.train_step = with_vector_logs(model.train_step)
+    model.test_step = with_vector_logs(model.test_step)
 
 
 def train(arguments: argparse.Namespace) -> None:
     import digits
     import tensorflow as tf
 
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=300)
-    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    os.environ.setdefault("TF_SYNCNORM_TIMEOUT", "300")  # seconds; turns a hang into an error
+    strategy = connect()
+    chief = strategy.extended.should_checkpoint
 
-    class Keras3Model(tf.keras.Model):
-        """Keras 3's `fit` fails on several workers without these two changes, with any layers."""
-
-        def _maybe_symbolic_build(self, *args: Any, **kwargs: Any) -> None:
-            pass
-
-        def train_step(self, data: Any) -> Any:
-            return {name: value[None] for name, value in super().train_step(data).items()}
-
-    (images, labels), test = digits.load()
-    data = tf.data.Dataset.from_tensor_slices((images, labels)).take(arguments.images)
-    data = data.batch(8 * strategy.num_replicas_in_sync, drop_remainder=True)
+    training, test = digits.load()
+    size = 8 * strategy.num_replicas_in_sync
+    data = tf.data.Dataset.from_tensor_slices(training).take(arguments.images)
 
     with strategy.scope():
         model = digits.network()
-        if hasattr(tf.keras, "ops"):
-            model = Keras3Model(model.input, model.output)
         loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(tf.keras.optimizers.SGD(0.05, momentum=0.9), loss)
-    model.fit(data, epochs=arguments.epochs, shuffle=False, verbose=0)
+        model.compile(tf.keras.optimizers.SGD(0.05, momentum=0.9), loss, metrics=["accuracy"])
+    if hasattr(tf.keras, "ops"):
+        mend_keras_3(model)
 
-    if strategy.cluster_resolver.task_id == 0:
+    # Saving can involve every worker, so all of them save, and only the chief's files are kept.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.checkpoints if chief and arguments.checkpoints else scratch
+        os.makedirs(folder, exist_ok=True)
+        model.fit(
+            data.batch(size, drop_remainder=True),
+            validation_data=tf.data.Dataset.from_tensor_slices(test).batch(size),
+            epochs=arguments.epochs,
+            callbacks=[
+                tf.keras.callbacks.ModelCheckpoint(os.path.join(folder, "epoch-{epoch}.keras")),
+                tf.keras.callbacks.CSVLogger(os.path.join(folder, "log.csv")),
+            ],
+            shuffle=False,
+            verbose=2 if chief else 0,
+        )
+
+    if chief:
         # A copy outside the strategy involves no other worker, whatever is done with it.
         local = digits.network()
         local.set_weights(model.get_weights())
@@ -67,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=1440, help="how many to train on")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--save", help="a .weights.h5 file to write")
+    parser.add_argument("--checkpoints", help="a folder for each epoch's .keras file, and a log")
     arguments = parser.parse_args()
     if "TF_CONFIG" in os.environ:
         train(arguments)
