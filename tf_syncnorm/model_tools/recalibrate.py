@@ -110,10 +110,15 @@ class _Forward:
         self.model, self.layers = model, layers
         self.strategy = compat.strategy_of(model)
         self.replica = threading.local()
-        self.traced = tf.function(self._run, autograph=False, reduce_retracing=True)
+        # A TPU runs nothing eagerly. Nor can it pad a batch whose size is known on only some
+        # replicas, which is what `reduce_retracing` makes of a short one.
+        self.tpu = isinstance(self.strategy, backends.tpu.TPU_STRATEGIES)
+        self.traced = tf.function(self._run, autograph=False, reduce_retracing=not self.tpu)
         self.eager = bool(getattr(model, "run_eagerly", False))
 
     def __call__(self, x: Any, counts: bool) -> Any:
+        if self.tpu:
+            return self.traced(x, counts)
         if not self.eager:
             try:
                 return self.traced(x, counts)
@@ -129,6 +134,7 @@ class _Forward:
         @tf.autograph.experimental.do_not_convert
         def step(x: Any) -> dict[int, list[tf.Tensor]]:
             self.replica.counts, self.replica.moments = counts, {}
+            self.replica.graph = tf.compat.v1.get_default_graph()
             with probing.already_built(self.model):
                 self.model(x, training=True)
             return self.replica.moments
@@ -141,6 +147,12 @@ class _Forward:
             raise ValueError(
                 f"`recalibrate` cannot count what '{layer.name}' sees inside `tf.vectorized_map`: "
                 "use `tf.map_fn` there, or freeze the layer."
+            )
+        if self.tpu and tf.compat.v1.get_default_graph() is not self.replica.graph:
+            raise ValueError(
+                f"On a TPU, `recalibrate` cannot count what '{layer.name}' sees inside `tf.cond` "
+                "or `tf.while_loop`: use Python control flow (`unroll=True` on an RNN), or freeze "
+                "the layer."
             )
         shard, index = Shard(layer, inputs, mask), self.layers.index(layer)
         if not self.replica.counts or compat.only_for_shapes():
