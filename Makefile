@@ -10,6 +10,7 @@ VENV = .venv/tf$(TF)
 # What an environment holds beside TensorFlow. 2.19 has the oldest Keras 3 that we accept.
 TF_KERAS = $(if $(filter-out 2.15,$*),"tf-keras==$*.*")
 WITH_2.19 = "keras==3.8.*"
+WITH_2.20 = jax
 WITH_$(NEWEST) = jax keras-hub
 LEGACY = $(and $(filter 2,$(KERAS)),$(filter-out 2.15,$(TF)))
 SELECT ?= $(if $(filter $(NEWEST),$(TF)),$(if $(LEGACY),not once),not newest)
@@ -28,7 +29,8 @@ help:
 	@echo "make test         all tests, on TensorFlow 2.22 with Keras 3 and with tf-keras"
 	@echo "make test-one     one set-up, such as TF=2.19 KERAS=3 PYTEST='-k mask'"
 	@echo "make test-oldest  TensorFlow 2.15, without the tests that start processes"
-	@echo "make test-all     TensorFlow 2.15, 2.19, and 2.22 with both Keras generations"
+	@echo "make test-tpu     the simulated TPU on TensorFlow 2.20, the newest that a TPU can have"
+	@echo "make test-all     TensorFlow 2.15, 2.19, 2.22 with both Keras generations, and test-tpu"
 	@echo "make lint         ruff and mypy"
 	@echo "make bench        all benchmarks, to docs/benchmarks/ (ARGS='layer models')"
 	@echo "make hardware     the oracle cases and the layer benchmark on this machine's devices"
@@ -50,7 +52,13 @@ test-one: $(VENV)/$(NEEDS)
 test-oldest:
 	$(MAKE) test-one TF=2.15 NEEDS=.test SELECT="not newest and not processes and not once"
 
-test-all: test
+# tensorflow-tpu ends at 2.20. The simulator takes the plain build, which looks for no TPU.
+.PHONY: test-tpu
+test-tpu:
+	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=3 SELECT= PYTEST="-n 0 tests/test_tpu.py $(PYTEST)"
+	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=2 SELECT="not once" PYTEST="-n 0 tests/test_tpu.py $(PYTEST)"
+
+test-all: test test-tpu
 	$(MAKE) test-one TF=2.19
 	$(MAKE) test-one TF=2.15
 

@@ -2,7 +2,7 @@
 
 TensorFlow traces the step under the real strategy and exports it as StableHLO. jaxlib then
 executes that as N replicas, with real all-reduces. No accelerator's own compiler takes part.
-It needs TensorFlow 2.22 and jax. See docs/tpu.md.
+It needs plain TensorFlow 2.20 or 2.22, and jax. See docs/tpu.md.
 """
 
 from tools.tpu_simulator.gpu import SimulatedGPUs

@@ -61,9 +61,6 @@ class Cluster:
         for node in part.node:
             node.input[:] = [i for i in node.input if i[0] != "^" or i[1:] in self.inside]
         entering = [*self.arguments, *self.variables]
-        for tensor in entering:
-            node = part.node.add(name=tensor.op.name, op="Placeholder")
-            node.attr["dtype"].type = tensor.dtype.as_datatype_enum
         feeds = zip([t.name for t in entering], [*arguments, *self.handles[0]], strict=True)
         return _splice(part, dict(feeds), [t.name for t in self.outputs])
 

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -21,6 +22,11 @@ if not find_spec("jax"):
     raise ImportError("The simulator runs its programs in jaxlib: run `pip install jax`.")
 
 _one_at_a_time = threading.Lock()
+
+# An op without a name, on a tensor and some int32 scalars.
+_UNKNOWN_OP = re.compile(
+    r'(%\w+) = "mhlo\.unknown"\((.*?)\) : \((tensor<.*?>)(?:, tensor<i32>)+\) -> (tensor<.*>)'
+)
 
 
 class Program:
@@ -41,7 +47,8 @@ class Program:
 
     @functools.cached_property
     def text(self) -> str:
-        return str(compiler_ir.from_concrete_function(self.function)(stage="stablehlo"))
+        text = compiler_ir.from_concrete_function(self.function)(stage="stablehlo")
+        return _UNKNOWN_OP.sub(_dynamic_reshape, text)
 
     def unpack(self, results: list[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """One replica's outputs without their padding, and the values of its variables."""
@@ -49,6 +56,24 @@ class Program:
         pairs = zip(results[:n], results[n : 2 * n], strict=True)
         outputs = [array[(*map(slice, shape), ...)] for array, shape in pairs]
         return outputs, results[2 * n : 2 * n + len(self.variables)]
+
+
+def _dynamic_reshape(unknown: re.Match[str]) -> str:
+    """TensorFlow 2.20 cannot export the reshape of a padded tensor, given a size for each axis."""
+    name, operands, before, after = unknown.groups()
+    source, *sizes = operands.split(", ")
+    parts = [f"%size{axis}_{name[1:]}" for axis in range(len(sizes))]
+    shape, one, vector = f"%shape_{name[1:]}", "tensor<1xi32>", f"tensor<{len(sizes)}xi32>"
+    lines = [
+        f"{part} = stablehlo.reshape {size} : (tensor<i32>) -> {one}"
+        for part, size in zip(parts, sizes, strict=True)
+    ]
+    joined, kinds = ", ".join(parts), ", ".join([one] * len(parts))
+    lines += [
+        f"{shape} = stablehlo.concatenate {joined}, dim = 0 : ({kinds}) -> {vector}",
+        f"{name} = stablehlo.dynamic_reshape {source}, {shape} : ({before}, {vector}) -> {after}",
+    ]
+    return "\n".join(lines)
 
 
 def _with_padding(tensor: tf.Tensor) -> tf.Tensor:
