@@ -1,7 +1,7 @@
 """Trains the digits network on a Cloud TPU VM, in bfloat16.
 
-python examples/tpu.py              # on the TPU VM
-python examples/tpu.py --simulate   # anywhere, with TensorFlow 2.22 and jax
+python examples/tpu.py              # on the TPU VM, with tensorflow-tpu
+python examples/tpu.py --simulate   # anywhere, with plain TensorFlow 2.20 or 2.22, and jax
 """
 
 import argparse
@@ -15,9 +15,16 @@ import tf_syncnorm as sn
 
 
 def connect(name: str) -> tf.distribute.TPUStrategy:
-    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
-    tf.config.experimental_connect_to_cluster(resolver)
-    tf.tpu.experimental.initialize_tpu_system(resolver)
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except Exception as error:
+        raise RuntimeError(
+            f"TensorFlow {tf.__version__} could not start the TPU {name!r}, for the reason above. "
+            "The plain `tensorflow` package cannot drive a TPU: on a TPU VM, install "
+            "`tensorflow-tpu` (2.20 or older) in its place. With no TPU, pass --simulate."
+        ) from error
     return tf.distribute.TPUStrategy(resolver)
 
 

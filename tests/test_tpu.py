@@ -17,9 +17,11 @@ from examples import digits
 from tests import oracle
 from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
 from tests.helpers import copies, distribute, stock_batch_norm
+from tests.test_recalibrate import X, assert_holds, chain, dataset, deep, hidden
 
 pytestmark = pytest.mark.newest
 once = pytest.mark.once
+EXAMPLE = Path(__file__).parents[1] / "examples/tpu.py"
 
 
 @functools.cache
@@ -269,15 +271,63 @@ def test_fit_matches_the_stock_layer_on_one_device():
     assert all(groups == [list(range(8))] for groups in all_reduces(program))
 
 
+@pytest.mark.parametrize(
+    ("per_group", "form", "rows", "ends"),
+    [
+        # After a batch of 16, the last one's shards hold 4, 4, 4 and 2 rows, or 1, 1, 1 and 0.
+        pytest.param(None, "dataset", 30, [16], id="one_short_shard"),
+        pytest.param(2, "generator", 30, [8, 16, 24], id="groups", marks=once),
+        pytest.param(2, "dataset", 19, [8, 16, 18], id="groups_with_an_empty_shard", marks=once),
+    ],
+)
+def test_recalibrate_matches_numpy_with_a_short_last_batch(per_group, form, rows, ends):
+    x = X[:rows]
+    with tpu(4).scope():
+        model = deep(replicas_per_group=per_group)
+    sn.recalibrate(model, dataset(x, 16) if form == "dataset" else iter([x[:16], x[16:]]))
+    assert is_padded(tpu(4).programs[-1])
+    assert "f64" not in tpu(4).programs[-1]
+    assert_holds(model.layers[0], x)
+    assert_holds(model.layers[-1], hidden(np.split(x, ends)))
+
+
+def test_recalibrate_names_what_it_cannot_trace():
+    class Twice(tf.keras.layers.Wrapper):
+        def call(self, x, training=None):
+            def turn(x):
+                return [self.layer(x, training=training)]
+
+            return tf.while_loop(lambda _: True, turn, [x], maximum_iterations=2)[0]
+
+    with tpu(2).scope():
+        looped, plain = chain(Twice(sn.SyncBatchNormalization(name="inner"))), deep()
+    with pytest.raises(ValueError, match="'inner' sees inside.*unroll=True"):
+        sn.recalibrate(looped, X)
+    with pytest.raises(ValueError, match="incompatible with the layer"):
+        sn.recalibrate(plain, X[:, :2])
+
+
+@once
+def test_the_example_names_the_package_that_a_tpu_needs(monkeypatch):
+    def no_tpu(name):
+        raise ValueError("No TPU.")
+
+    # The real resolver would look for a cloud's metadata server.
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", no_tpu)
+    monkeypatch.setitem(sys.modules, "digits", digits)
+    connect = runpy.run_path(str(EXAMPLE))["connect"]
+    with pytest.raises(RuntimeError, match="install `tensorflow-tpu`.*--simulate"):
+        connect("local")
+
+
 @once
 def test_the_example_learns_in_the_simulator(monkeypatch, capsys):
-    script = Path(__file__).parents[1] / "examples/tpu.py"
-    monkeypatch.setattr(sys, "argv", [str(script), "--simulate", "--epochs", "3"])
-    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), "--simulate", "--epochs", "3"])
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
     monkeypatch.setitem(sys.modules, "digits", digits)
     policy = tf.keras.mixed_precision.global_policy()
     try:
-        program = runpy.run_path(str(script), run_name="__main__")["strategy"].programs[0]
+        program = runpy.run_path(str(EXAMPLE), run_name="__main__")["strategy"].programs[0]
     finally:
         tf.keras.mixed_precision.set_global_policy(policy)
     assert float(capsys.readouterr().out.rpartition("Test accuracy:")[2]) > 0.85

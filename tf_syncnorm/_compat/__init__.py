@@ -16,7 +16,8 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError(
         "tf_syncnorm needs TensorFlow, and leaves the choice of build to you: run "
-        "`pip install tensorflow`, or 'tensorflow[and-cuda]', or tensorflow-cpu."
+        "`pip install tensorflow`, or 'tensorflow[and-cuda]', or tensorflow-cpu, "
+        "or on a TPU VM tensorflow-tpu."
     ) from None
 
 
