@@ -37,6 +37,15 @@ def mend_keras_3(model: Any) -> None:
     model.test_step = with_vector_logs(model.test_step)
 
 
+def sum_on_read(create: Any, **options: Any) -> Any:
+    """Before 3.10, Keras 3 adds the replicas' running totals at each step, which spoils metrics."""
+    import tensorflow as tf
+
+    if options.get("aggregation") == tf.VariableAggregation.SUM:
+        options["synchronization"] = tf.VariableSynchronization.ON_READ
+    return create(**options)
+
+
 def train(arguments: argparse.Namespace) -> None:
     import digits
     import tensorflow as tf
@@ -49,15 +58,18 @@ def train(arguments: argparse.Namespace) -> None:
     size = 8 * strategy.num_replicas_in_sync
     data = tf.data.Dataset.from_tensor_slices(training).take(arguments.images)
 
-    with strategy.scope():
+    with (
+        strategy.scope(),
+        tf.variable_creator_scope(sum_on_read),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         model = digits.network()
         loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(tf.keras.optimizers.SGD(0.05, momentum=0.9), loss, metrics=["accuracy"])
-    if hasattr(tf.keras, "ops"):
-        mend_keras_3(model)
+        if hasattr(tf.keras, "ops"):
+            mend_keras_3(model)
 
-    # Saving can involve every worker, so all of them save, and only the chief's files are kept.
-    with tempfile.TemporaryDirectory() as scratch:
+        # Saving can involve every worker, so all of them save, and only the chief's files are kept.
         folder = arguments.checkpoints if chief and arguments.checkpoints else scratch
         os.makedirs(folder, exist_ok=True)
         model.fit(
