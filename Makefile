@@ -20,7 +20,7 @@ CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[and-cuda])
 PIP = $(@D)/bin/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-one test-oldest test-all lint bench soak hardware
+.PHONY: help demo test test-one test-oldest test-all lint bench soak hardware nccl
 .SECONDARY:
 
 help:
@@ -34,6 +34,7 @@ help:
 	@echo "make hardware     the oracle cases and the layer benchmark on this machine's devices"
 	@echo "                  (ARGS=--full adds cuDNN, PyTorch and ResNet-50)"
 	@echo "make soak         10,000 steps on 4 replicas"
+	@echo "make nccl         build Horovod with NCCL (needs nvcc, but no GPU) and train with it on CPUs"
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(ARGS)
@@ -68,6 +69,17 @@ hardware: $(VENV)/$(if $(findstring --full,$(ARGS)),.peers,.demo)
 soak: $(VENV)/.demo
 	$(RUN) -m tools.soak $(ARGS)
 
+# An environment that borrows all else, so that the usual one keeps its Horovod.
+nccl: export HOROVOD_GPU_OPERATIONS = NCCL
+nccl: export HOROVOD_BUILD_CUDA_CC_LIST ?= 90
+nccl: $(VENV)/.test
+	$(VENV)/bin/python -m venv --without-pip $(VENV)-nccl
+	echo $(CURDIR)/$(VENV)/lib/*/site-packages > $$(echo $(VENV)-nccl/lib/*/site-packages)/borrowed.pth
+	$(VENV)-nccl/bin/python -m pip install --quiet nvidia-nccl-cu12
+	$(VENV)-nccl/bin/python tools/install_horovod.py --replace
+	$(VENV)-nccl/bin/python -c "import horovod.tensorflow as hvd; assert hvd.nccl_built()"
+	$(VENV)-nccl/bin/python -m pytest -q tests/test_horovod_recipe.py
+
 .venv/tf%/.tensorflow:
 	$(PYTHON) -m venv $(@D)
 	$(PIP) "tensorflow$(CUDA)==$*.*"
@@ -81,7 +93,7 @@ soak: $(VENV)/.demo
 	$(PIP) "tensorflow==$*.*" -e ".[test]" $(TF_KERAS) $(WITH_$*)
 	touch $@
 
-.venv/tf%/.horovod: .venv/tf%/.test tools/install_horovod.py
+.venv/tf%/.horovod: .venv/tf%/.test tools/install_horovod.py $(wildcard tools/horovod_patches/*.*)
 	@for tool in cmake c++ mpicxx mpirun; do command -v $$tool >/dev/null || missing=1; done; \
 	if [ -n "$$missing" ]; then \
 	    echo "The Horovod tests need CMake, a C++ compiler and Open MPI."; \
@@ -89,7 +101,7 @@ soak: $(VENV)/.demo
 	    $$sudo apt-get update -qq && \
 	    $$sudo apt-get install -y -qq cmake g++ libopenmpi-dev openmpi-bin; \
 	fi
-	$(@D)/bin/python tools/install_horovod.py
+	$(@D)/bin/python tools/install_horovod.py --replace
 	touch $@
 
 .venv/tf%/.bench: .venv/tf%/.horovod .venv/tf%/.peers
