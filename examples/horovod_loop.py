@@ -27,8 +27,8 @@ data = tf.data.Dataset.from_tensor_slices(train).take(arguments.images)
 data = data.shard(hvd.size(), hvd.rank()).batch(8)
 empty = train[0][:0], train[1][:0]
 
-model = digits.network()
-model.set_weights(hvd.broadcast_object(model.get_weights()))
+model = digits.network(seed=hvd.rank())
+hvd.broadcast_variables(model.weights, root_rank=0)
 optimizer = tf.keras.optimizers.SGD(0.05, momentum=0.9)
 optimizer.build(model.trainable_variables)
 
@@ -38,7 +38,8 @@ def train_step(images: tf.Tensor, labels: tf.Tensor, total: tf.Tensor) -> None:
     with tf.GradientTape() as tape:
         logits = model(images, training=True)
         loss = tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)) / total
-    gradients = hvd.grouped_allreduce(tape.gradient(loss, model.trainable_variables), op=hvd.Sum)
+    tape = hvd.DistributedGradientTape(tape, op=hvd.Sum)
+    gradients = tape.gradient(loss, model.trainable_variables)
     optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import launch
+from tests.helpers import assert_same_weights, keras
 from tests.workers import gloo, mpi
 from tests.workers.training import assert_trains_like_one_process
 
@@ -46,7 +47,9 @@ def test_two_ranks_over_mpi(over_mpi, check):
 
 def test_the_fit_example_trains_like_one_process(tmp_path):
     command = [*launch.HOROVODRUN, "--gloo", "-np", 2, launch.PYTHON, "examples/horovod_fit.py"]
-    assert_trains_like_one_process(command, 48, tmp_path)
+    checkpoint = str(tmp_path / "checkpoint.keras")
+    reference = assert_trains_like_one_process([*command, "--checkpoint", checkpoint], 48, tmp_path)
+    assert_same_weights(keras.models.load_model(checkpoint), reference, 2e-5)
 
 
 @pytest.mark.once

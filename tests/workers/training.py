@@ -25,3 +25,4 @@ def assert_trains_like_one_process(command, count, folder):
     trained = digits.network()
     trained.load_weights(str(path))
     assert_same_weights(trained, reference, 2e-5)
+    return reference
