@@ -101,7 +101,7 @@ nccl: $(VENV)/.test
 	    $$sudo apt-get update -qq && \
 	    $$sudo apt-get install -y -qq cmake g++ libopenmpi-dev openmpi-bin; \
 	fi
-	$(@D)/bin/python tools/install_horovod.py --replace
+	$(@D)/bin/python tools/install_horovod.py --replace --cpu
 	touch $@
 
 .venv/tf%/.bench: .venv/tf%/.horovod .venv/tf%/.peers

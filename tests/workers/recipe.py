@@ -194,15 +194,28 @@ def accumulated_gradients_are_averaged(world):
     if KERAS_3:
         with pytest.raises(ValueError, match="gradient_accumulation_steps=2"):
             distribute(SGD(1.0), **options)
-    for route in ROUTES:
-        optimizer = (
+    for route, wrap in itertools.product(ROUTES, [lambda optimizer: optimizer, LossScale]):
+        optimizer = wrap(
             distribute(SGD(1.0, gradient_accumulation_steps=2))
             if KERAS_3
             else distribute(SGD(1.0), **options)
         )
         for size in (1, 3):
             route(optimizer, variable, tf.constant([1.0, 2.0]) * size * (1 + 2 * world.rank))
-    np.testing.assert_array_equal(variable.numpy(), [-8, -16])
+    np.testing.assert_array_equal(variable.numpy(), [-16, -32])
+
+
+def two_optimizers_share_a_step_and_clip_after_averaging(world):
+    variables = weights(2)
+    optimizers = [horovod_keras().DistributedOptimizer(SGD(1.0, clipvalue=3)) for _ in variables]
+
+    @tf.function(autograph=False)
+    def step(own):
+        for optimizer, variable, sign in zip(optimizers, variables, (1, -1), strict=True):
+            optimizer.apply_gradients([(sign * own, variable)])
+
+    step(tf.constant([4.0, 8.0]) * world.rank)
+    np.testing.assert_array_equal([variable.numpy() for variable in variables], [[-2, -3], [2, 3]])
 
 
 def the_elastic_state_comes_from_rank_0(world):
@@ -223,6 +236,7 @@ CHECKS = checks.named(
     every_route_reduces_once_and_skips_an_overflow_on_all_ranks,
     groups_and_local_sparse_and_missing_gradients_are_kept_apart,
     accumulated_gradients_are_averaged,
+    two_optimizers_share_a_step_and_clip_after_averaging,
     the_elastic_state_comes_from_rank_0,
 )
 
@@ -230,7 +244,7 @@ CHECKS = checks.named(
 def main(folder, rank):
     horovod_keras().init()
     checks.World(folder, rank, 2).run(CHECKS)
-    horovod().join()
+    horovod().allreduce(tf.zeros([]))  # a barrier: the NCCL build can `join` only on a GPU
     horovod().shutdown()
 
 
