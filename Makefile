@@ -21,7 +21,7 @@ CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[and-cuda])
 PIP = $(@D)/bin/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-one test-oldest test-all lint bench soak soak-workers sweep hardware
+.PHONY: help demo test test-one test-oldest test-all lint bench soak soak-workers sweep hardware nccl
 .SECONDARY:
 
 help:
@@ -38,6 +38,7 @@ help:
 	@echo "make soak         10,000 steps on 4 replicas"
 	@echo "make soak-workers 2,000 steps of 50 layers on 2 workers, with a timeout set"
 	@echo "make sweep        60 random models on Horovod ranks and on workers"
+	@echo "make nccl         build Horovod with NCCL (needs nvcc, but no GPU) and train with it on CPUs"
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(ARGS)
@@ -84,6 +85,17 @@ soak-workers: $(VENV)/.test
 sweep: $(VENV)/.horovod
 	RANDOM_MODELS=60 $(RUN) -m pytest -q tests/test_messages.py -k between_processes
 
+# An environment that borrows all else, so that the usual one keeps its Horovod.
+nccl: export HOROVOD_GPU_OPERATIONS = NCCL
+nccl: export HOROVOD_BUILD_CUDA_CC_LIST ?= 90
+nccl: $(VENV)/.test
+	$(VENV)/bin/python -m venv --without-pip $(VENV)-nccl
+	echo $(CURDIR)/$(VENV)/lib/*/site-packages > $$(echo $(VENV)-nccl/lib/*/site-packages)/borrowed.pth
+	$(VENV)-nccl/bin/python -m pip install --quiet nvidia-nccl-cu12
+	$(VENV)-nccl/bin/python tools/install_horovod.py --replace
+	$(VENV)-nccl/bin/python -c "import horovod.tensorflow as hvd; assert hvd.nccl_built()"
+	$(VENV)-nccl/bin/python -m pytest -q tests/test_horovod_recipe.py
+
 .venv/tf%/.tensorflow:
 	$(PYTHON) -m venv $(@D)
 	$(PIP) "tensorflow$(CUDA)==$*.*"
@@ -97,7 +109,7 @@ sweep: $(VENV)/.horovod
 	$(PIP) "tensorflow==$*.*" -e ".[test]" $(TF_KERAS) $(WITH_$*)
 	touch $@
 
-.venv/tf%/.horovod: .venv/tf%/.test tools/install_horovod.py
+.venv/tf%/.horovod: .venv/tf%/.test tools/install_horovod.py $(wildcard tools/horovod_patches/*.*)
 	@for tool in cmake c++ mpicxx mpirun; do command -v $$tool >/dev/null || missing=1; done; \
 	if [ -n "$$missing" ]; then \
 	    echo "The Horovod tests need CMake, a C++ compiler and Open MPI."; \
@@ -105,7 +117,7 @@ sweep: $(VENV)/.horovod
 	    $$sudo apt-get update -qq && \
 	    $$sudo apt-get install -y -qq cmake g++ libopenmpi-dev openmpi-bin; \
 	fi
-	$(@D)/bin/python tools/install_horovod.py
+	$(@D)/bin/python tools/install_horovod.py --replace --cpu
 	touch $@
 
 .venv/tf%/.bench: .venv/tf%/.horovod .venv/tf%/.peers
