@@ -264,6 +264,15 @@ def one_rank_retraces_or_runs_eagerly(world):
         case.check(world.rank, result)
 
 
+def one_rank_feeds_a_constant(world):
+    """TensorFlow would send that rank's message once, as it optimises the graph."""
+    fixed = tf.function(
+        lambda x: sn.ops.moments([[0.0]] if world.rank else x, backend=world.backend)[0]
+    )
+    means = [float(fixed(tf.constant([[2.0 * step]]))[0]) for step in range(3)]
+    assert means == [2 * step / world.size for step in range(3)]
+
+
 def ops_match_the_oracle(world):
     case = find("uneven_batches", world.size)
     mean, variance = sn.ops.moments(case.xs[world.rank], backend=world.backend)
@@ -294,5 +303,6 @@ SHARED = named(
     second_derivatives_in_groups,
     a_tape_around_a_function,
     ops_match_the_oracle,
+    one_rank_feeds_a_constant,
     groups_that_do_not_divide_are_refused,
 )

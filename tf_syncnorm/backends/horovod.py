@@ -106,9 +106,10 @@ def _named_all_sum(name: str, dtype: tf.DType) -> Any:
 
     def all_sum(tensor: tf.Tensor) -> tf.Tensor:
         # Horovod's op is stateless. Between two stateful ones it runs in program order, so
-        # a name can be reused, and it is never folded, merged or pruned on one rank alone.
-        with tf.control_dependencies([hvd.size_op()]):
-            total = hvd.mpi_ops._allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
+        # a name can be reused, and it is never merged or pruned on one rank alone. The link must
+        # carry data: TensorFlow ignores a control edge when it folds an op on constants.
+        tensor *= tf.cast(tf.minimum(hvd.size_op(), 1), dtype)
+        total = hvd.mpi_ops._allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
         with tf.control_dependencies([total]):
             done = hvd.size_op()
         with tf.control_dependencies([done]):
