@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
+from examples.multi_worker import mend_keras_3
 from tests.cases import assert_close, find, run_on_strategy, step
 from tests.helpers import KERAS_3, RENORM, assert_same_weights, copies, keras, stock_batch_norm
 from tests.test_control_flow import WRAPPERS
@@ -94,19 +95,11 @@ def parallel_branches_train_until_the_data_runs_out(world):
     assert_same_weights(model, reference, 2e-5)
 
 
-class Keras3Model(keras.Model):
-    """As in examples/multi_worker.py."""
-
-    def _maybe_symbolic_build(self, *args, **kwargs):
-        pass
-
-    def train_step(self, data):
-        return {name: value[None] for name, value in super().train_step(data).items()}
-
-
 def fit_matches_one_device(world):
     with world.strategy.scope():
-        model = (Keras3Model if KERAS_3 else keras.Model)(*branches(sn.SyncBatchNormalization))
+        model = keras.Model(*branches(sn.SyncBatchNormalization))
+        if KERAS_3:
+            mend_keras_3(model)
         model.compile("sgd", "mse")
     reference = keras.Model(*branches(stock_batch_norm))
     reference.compile("sgd", "mse")
