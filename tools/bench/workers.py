@@ -78,10 +78,18 @@ def worker(delay: float, index: int) -> None:
 def rank() -> None:
     import horovod.tensorflow as hvd
 
-    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1")
+    os.environ["HOROVOD_CYCLE_TIME"] = "0.1"
     hvd.init()
     tf.config.set_visible_devices([], "GPU")
-    times = compare(tf.distribute.get_strategy(), partial(hvd.allreduce, op=hvd.Sum), 31)
+
+    def all_sum(x: tf.Tensor) -> tf.Tensor:
+        # Grappler would drop Horovod's op, which is stateless, if nothing read its result.
+        total = hvd.allreduce(x, op=hvd.Sum)
+        kept = tf.raw_ops.Assert(condition=True, data=[total])
+        with tf.control_dependencies([kept]):
+            return tf.identity(total)
+
+    times = compare(tf.distribute.get_strategy(), all_sum, 31)
     if hvd.rank() == 0:
         timing.emit(times)
 
