@@ -214,9 +214,19 @@ def test_fit_trains_under_check_numerics(kind):
     [("batch", 1, False), ("batch", 1, True), ("batch", 2, False), ("group", 1, False)],
 )
 def test_a_deleted_model_is_freed(mirrored, kind, replicas, jit_compile):
+    def slopes(model):
+        with tf.GradientTape() as tape:
+            y = model(tf.ones((2, 4, 4, 2)), training=True)
+        return tape.gradient(y, model.trainable_weights)
+
     def train():
         with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
-            model = trained(small_model(NORMS[kind]), jit_compile=jit_compile)
+            model = small_model(NORMS[kind])
+            if replicas == 1 and tf.__version__.startswith("2.15."):
+                # There, `fit` itself keeps every model on one device, with the stock layer too.
+                tf.function(slopes, autograph=False, jit_compile=jit_compile)(model)
+            else:
+                trained(model, jit_compile=jit_compile)
         kernel = model.weights[0].value if KERAS_3 else model.weights[0]
         return weakref.ref(getattr(kernel, "values", [kernel])[0].handle)
 
