@@ -43,7 +43,7 @@ def a_compiled_step_is_refused(world):
             tf.function(run, jit_compile=True)(*case.inputs(world.rank))
     # A trace made earlier escapes our check, and XLA refuses it instead.
     traced = tf.function(run).get_concrete_function(*case.inputs(world.rank))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Horovod"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="needs_jit_compile_False"):
         tf.function(lambda *own: traced(*own), jit_compile=True)(*case.inputs(world.rank))
 
 

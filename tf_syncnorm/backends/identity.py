@@ -36,11 +36,16 @@ class Identity:
     """That of one layer. A copy of the layer gets a new one."""
 
     _made: collections.Counter[str] = collections.Counter()
-    _used: list["Identity"] = []
+    # Turns count among layers that were made together, with no first use between them. So an
+    # earlier model, which a rank that had joined never used, leaves no trace.
+    _used_of_newest: list["Identity"] = []
 
     def __init__(self, name: str) -> None:
         self._name, self._serial, self._namesakes = name, self._made.total(), self._made[name]
         self._made[name] += 1
+        if Identity._used_of_newest:
+            Identity._used_of_newest = []
+        self._used = Identity._used_of_newest
 
     def __reduce__(self) -> Any:
         return Identity, (self._name,)

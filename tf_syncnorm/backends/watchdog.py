@@ -118,7 +118,9 @@ def shared() -> Watchdog:
 def _handle() -> tf.Tensor:
     """Unlike a variable, the table needs no initialiser, so a stored graph runs anywhere."""
     kinds = {"key_dtype": tf.int64, "value_dtype": tf.int64}
-    return tf.raw_ops.MutableHashTableV2(shared_name="tf_syncnorm_waiting", **kinds)
+    # This is the first op that XLA refuses in an earlier trace, and its error shows the name.
+    name = "syncnorm_needs_jit_compile_False"
+    return tf.raw_ops.MutableHashTableV2(shared_name="tf_syncnorm_waiting", name=name, **kinds)
 
 
 def _timeout() -> float | None:
