@@ -92,16 +92,16 @@ def broken(folder, engine, fault, rank):
         if rank == 0:
             training.checkpoint.save(folder / name / "step")
     world.report(f"{name}-began", time.time())
-    if fault == "stalls":  # In the optimizer's all-reduce, when no layer is waiting.
-        training.runs[None] = training.runs["optimizer" if rank else None]
-    elif rank == 1 and fault != "skips":
+    # With "stalls", rank 0 is left in the optimizer's all-reduce, where no layer is waiting.
+    skipped = {"skips": "norm_0", "stalls": "optimizer"}
+    if rank == 1 and fault not in skipped:
         while not (folder / f"{name}-began.0.json").exists():
             time.sleep(0.1)
         if fault == "idles":
             signal.pause()
         os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
     try:
-        training.step("norm_0" if rank == 1 else None)
+        training.step(skipped[fault] if rank == 1 else None)
     except tf.errors.OpError as error:
         world.report(f"{name}-error", error.message[-2000:])
         raise
