@@ -161,11 +161,33 @@ def test_a_step_makes_one_collective_each_way(name):
     assert len(world.messages) == 2
 
 
-def test_inference_freezing_and_building_make_no_collective_and_no_update():
+def test_building_a_model_makes_no_collective_and_no_update():
+    world, traced = Counting(), []
+
+    # Keras 3 enters `call` only to find a shape that no `compute_output_shape` gives it.
+    class Block(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = built(tf.distribute.get_strategy(), backend="counting")
+
+        def call(self, x):
+            traced.append(x)
+            return self.norm(x, training=True)
+
+    block, inputs = Block(), keras.Input((1,))
+    model = keras.Model(inputs, block(inputs))
+    assert traced
+    assert not world.messages
+    assert block.norm.moving_mean.numpy().tolist() == [0]
+
+    model(tf.constant(R[0]))
+    assert world.messages
+    assert block.norm.moving_mean.numpy().tolist() != [0]
+
+
+def test_inference_and_freezing_make_no_collective_and_no_update():
     world = Counting()
     layer = sn.SyncBatchNormalization(backend="counting")
-    inputs = keras.Input((1,))
-    keras.Model(inputs, layer(inputs, training=True)).summary(print_fn=lambda *_, **__: None)
     layer(tf.constant(R[0]))
     layer(tf.constant(R[0]), training=False)
     layer.trainable = False
