@@ -21,12 +21,13 @@ CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[and-cuda])
 PIP = $(@D)/bin/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-one test-oldest test-all lint bench soak soak-workers sweep hardware nccl
+.PHONY: help demo test test-quick test-one test-oldest test-all lint bench soak soak-workers sweep hardware nccl
 .SECONDARY:
 
 help:
 	@echo "make demo         train on digits with and without sync (ARGS='--images DIR')"
 	@echo "make test         all tests, on TensorFlow 2.22 with Keras 3 and with tf-keras"
+	@echo "make test-quick   the layers and ops, for the edit loop; needs no Horovod"
 	@echo "make test-one     one set-up, such as TF=2.19 KERAS=3 PYTEST='-k mask'"
 	@echo "make test-oldest  TensorFlow 2.15, without the tests that start processes"
 	@echo "make test-tpu     the simulated TPU on TensorFlow 2.20, the newest that a TPU can have"
@@ -50,6 +51,11 @@ test:
 # The third process uses the time in which tests wait for a timeout.
 test-one: $(VENV)/$(NEEDS)
 	$(RUN) -m pytest -q -n 3 --dist loadfile -m "$(SELECT)" $(PYTEST)
+
+QUICK = batch_norm oracle_cases group_norm ops inputs compat promises
+test-quick: $(VENV)/.test
+	$(RUN) -m pytest -q -n 2 --dist loadfile -m "not processes$(if $(SELECT), and $(SELECT))" \
+	    $(QUICK:%=tests/test_%.py) $(PYTEST)
 
 # It needs no second build of Horovod.
 test-oldest:
