@@ -53,9 +53,9 @@ test-one: $(VENV)/$(NEEDS)
 	$(RUN) -m pytest -q -n 3 --dist loadfile -m "$(SELECT)" $(PYTEST)
 
 QUICK = batch_norm oracle_cases group_norm ops inputs compat promises
-test-quick: $(VENV)/.test
-	$(RUN) -m pytest -q -n 2 --dist loadfile -m "not processes$(if $(SELECT), and $(SELECT))" \
-	    $(QUICK:%=tests/test_%.py) $(PYTEST)
+test-quick:
+	$(MAKE) test-one NEEDS=.test SELECT="not processes$(if $(SELECT), and $(SELECT))" \
+	    PYTEST="-n 2 $(QUICK:%=tests/test_%.py) $(PYTEST)"
 
 # It needs no second build of Horovod.
 test-oldest:
