@@ -71,7 +71,8 @@ def small_model(norm):
 
     x = inputs = keras.Input((4, 4, 2))
     x = keras.layers.Conv2D(4, 3, use_bias=False, kernel_initializer=seeded(1))(x)
-    x = keras.layers.Flatten()(keras.layers.Activation("tanh")(norm()(x)))
+    # With oneDNN, TensorFlow 2.15 cannot predict with Conv2D, any batch norm and tanh in a row.
+    x = keras.layers.Flatten()(keras.layers.Activation("softsign")(norm()(x)))
     return keras.Model(inputs, keras.layers.Dense(1, kernel_initializer=seeded(2))(x))
 
 
