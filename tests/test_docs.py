@@ -1,5 +1,6 @@
 """Every Python block in the docs runs, or is part of a file that other tests run."""
 
+import json
 import multiprocessing
 import os
 import re
@@ -13,6 +14,7 @@ import pytest
 from tests import launch
 from tests.helpers import split_cpu
 from tests.launch import ROOT
+from tools.bench import report
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (\S+) -->\n+)?```python\n(.*?)```", re.DOTALL)
@@ -41,6 +43,33 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
+
+
+def recorded():
+    parts = ("layer", "models", "accuracy")
+    return {
+        part: json.loads((ROOT / f"docs/benchmarks/{part}.json").read_text())["results"]
+        for part in parts
+    }
+
+
+def test_the_readme_has_the_recorded_figures_and_no_others():
+    readme, table = PAGES[0].read_text(), report.headline(**recorded())
+    assert table in readme, f"Put this table into README.md:\n{table}"
+    assert not re.findall(r"[\d.]+(?:×|%| m?s\b)", readme.replace(table, ""))
+
+
+def test_the_headline_speed_up_owes_nothing_to_the_shortcut_for_logical_cpus():
+    results = recorded()
+    for row in results["layer"]["batch"]:
+        for name, time in {"ours": 1, "ours_all_reduce": 2, "keras": 10, "keras_sync": 14}.items():
+            row["times"][name]["ms"] = time
+    assert "7.0× as fast as `synchronized=True`, and 5.0×" in report.headline(**results)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Each benchmark's results as Markdown tables."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from statistics import geometric_mean, mean
@@ -22,7 +21,6 @@ NAMES = {
     "plain": "Plain batch norm",
     "group": "GroupNorm",
 }
-RESNET_LAYERS, RESNET_CHANNELS = 53, 26_560
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -36,16 +34,26 @@ def ms(time: Row) -> str:
     return f"{time['ms']:.{digits}f} ±{(time['q3'] - time['q1']) / 2:.{digits}f}"
 
 
-def speed_up(rows: list[Row], name: str) -> str:
+def baseline(rows: list[Row]) -> str:
+    """Ours without the shortcut for logical CPUs, which no accelerator has."""
+    return "ours_all_reduce" if "ours_all_reduce" in rows[0]["times"] else "ours"
+
+
+def speed_up(rows: list[Row], name: str, digits: int = 2) -> str:
     if name not in rows[0]["times"]:
         return "-"
-    return f"{geometric_mean(r['times'][name]['ms'] / r['times']['ours']['ms'] for r in rows):.2f}×"
+    ratios = (row["times"][name]["ms"] / row["times"][baseline(rows)]["ms"] for row in rows)
+    return f"{geometric_mean(ratios):.{digits}f}×"
+
+
+def ratio_label(rows: list[Row]) -> str:
+    return f'Time ÷ "{NAMES[baseline(rows)]}"'
 
 
 def layer_table(rows: list[Row]) -> str:
     names = [name for name in NAMES if name in rows[0]["times"]]
     lines = [[tuple(row["shape"]), *(ms(row["times"][name]) for name in names)] for row in rows]
-    lines.append(["Time ÷ ours, geometric mean", *(speed_up(rows, name) for name in names)])
+    lines.append([ratio_label(rows), *(speed_up(rows, name) for name in names)])
     return table(["Shape; ms", *(NAMES[name] for name in names)], lines)
 
 
@@ -58,9 +66,10 @@ def settings(rows: list[Row]) -> dict[str, list[Row]]:
 
 def layer(results: Row) -> str:
     first, *others = settings(results["batch"]).items()
-    names = [name for name in NAMES if name != "ours" and name in others[-1][1][0]["times"]]
+    last = others[-1][1]
+    names = [name for name in NAMES if name != baseline(last) and name in last[0]["times"]]
     rest = [[label, *(speed_up(rows, name) for name in names)] for label, rows in others]
-    head = ["Time ÷ ours, geometric mean", *(NAMES[name] for name in names)]
+    head = [ratio_label(last), *(NAMES[name] for name in names)]
     sizes, group = layer_table(results["sizes"]), layer_table(results["group"])
     return "\n".join([layer_table(first[1]), table(head, rest), sizes, group])
 
@@ -93,7 +102,6 @@ def scaling(results: Row) -> str:
         [
             table(["Stack", "Step, ms", "Growth", "Step's peak, MB", "Growth"], growth),
             table(["200 sizes", "Total, s", "Step, ms"], sizes),
-            f"Peak resident MB in each run of 50 steps: {results['sizes']['resident_mb']}\n",
         ]
     )
 
@@ -119,33 +127,15 @@ def workers(results: Row) -> str:
     return table(head, (line(*item) for item in results.items()))
 
 
-def projected_ms(row: Row, replicas: int, per_group: int | None) -> float:
-    """ResNet-50's collectives in a step, from the latency and bandwidth of 2 workers."""
-    (small, short), *_, (large, long) = ((int(k), v["ms"]) for k, v in row["times"].items())
-    per_byte = (long - short) / (large - small)
-    # Open MPI doubles recursively on short messages. The others run a ring.
-    hops = math.log2(replicas) if "MPI" in row["backend"] else replicas - 1
-    size = 32 * RESNET_CHANNELS * (replicas // (per_group or replicas))
-    return 2 * RESNET_LAYERS * short * hops + size * per_byte * 2 * (replicas - 1) / replicas
+def size_label(size: int) -> str:
+    return f"{size / 1e3:.0f} kB" if size < 1e6 else f"{size / 1e6:g} MB"
 
 
 def collectives(results: list[Row]) -> str:
-    sizes = [f"{int(size) / 1e6:g} MB" for size in results[0]["times"]]
+    sizes = [size_label(int(size)) for size in results[0]["times"]]
     ordered = sorted(results, key=lambda row: row["backend"])
     measured = [[r["backend"], r["workers"], *map(ms, r["times"].values())] for r in ordered]
-    worlds = [(8, None), (8, 4), (64, None), (64, 8), (1024, None), (1024, 8)]
-    labels = [f"{n}, groups of {k}" if k else str(n) for n, k in worlds]
-    projected = [
-        [row["backend"], *(f"{projected_ms(row, *world):,.0f}" for world in worlds)]
-        for row in ordered
-        if row["workers"] == 2 and "one process" not in row["backend"]
-    ]
-    return "\n".join(
-        [
-            table(["All-reduce, ms", "Workers", *sizes], measured),
-            table(["Projection, ms a step; replicas:", *labels], projected),
-        ]
-    )
+    return table(["All-reduce, ms", "Workers", *sizes], measured)
 
 
 def accuracy(results: list[Row]) -> str:
@@ -158,3 +148,28 @@ def accuracy(results: list[Row]) -> str:
     counts = sorted({row["per_replica"] for row in results})
     head = ["Test error, %; images a replica:", *map(str, counts)]
     return table(head, ([name, *cells] for name, cells in lines.items()))
+
+
+def headline(layer: Row, models: list[Row], accuracy: list[Row]) -> str:
+    """The README's table, from the results of three benchmarks."""
+    batch = settings(layer["batch"])["float32, channels last"]
+    sync, local = (speed_up(batch, name, 1) for name in ("keras_sync", "keras"))
+    resnet = next(row["times"] for row in models if task(row) == "ResNet50")
+    ours, stock = (f"{resnet[name]['ms'] / 1e3:.1f} s" for name in ("ours", "keras"))
+    error = {r["norm"]: f"{mean(r['errors']):.1f}%" for r in accuracy if r["per_replica"] == 1}
+    figures = {
+        "Test error on digits, at 1 image a replica": (
+            f"{error['ours']}, against {error['plain']} without sync"
+        ),
+        "One layer on 2 replicas, through `all_reduce` as on GPUs": (
+            f"{sync} as fast as `synchronized=True`, and {local} as fast as the layer without sync"
+        ),
+        "One layer on one device, with changing image sizes, once compiled": (
+            f"{speed_up(layer['sizes'], 'keras_sync', 1)} as fast as `synchronized=True`"
+        ),
+        "A ResNet-50 step on 2 replicas that add their statistics in memory": (
+            f"{ours}, against {stock} without sync"
+        ),
+        "`GroupNormalization`": f"{speed_up(layer['group'], 'keras', 1)} as fast",
+    }
+    return table(["Training", "Ours, against Keras 3's layers"], figures.items())
