@@ -4,22 +4,23 @@ python -m tools.freeze_release
 """
 
 import json
+import pickle
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.test_promises import FORMATS, RELEASED, build, observe
+from tests import test_promises, test_released
+from tests.helpers import KERAS_3
 
 
-def main() -> None:
-    folder = RELEASED / sn.__version__ / FORMATS[-1]
-    if folder.exists():
-        sys.exit(f"{folder} exists, and released files never change. Raise the version first.")
-    folder.mkdir(parents=True)
-    model, rng = build(folder), np.random.default_rng(0)
+def write_keras_files(folder: Path) -> None:
+    """A `.keras` file, a weights file, a checkpoint and the layers' configs."""
+    model, rng = test_promises.build(folder), np.random.default_rng(0)
     model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
     model.save(str(folder / "model.keras"))
     model.save_weights(str(folder / "model.weights.h5"))
@@ -28,7 +29,54 @@ def main() -> None:
     Path(folder, "layers.json").write_text(json.dumps(configs, indent=1) + "\n")
     x = rng.normal(size=(3, 2, 4)).astype("float32")
     weights = np.array(model.get_weights())
-    np.savez(folder / "expected.npz", x=x, weights=weights, **observe(model, x))
+    np.savez(folder / "expected.npz", x=x, weights=weights, **test_promises.observe(model, x))
+
+
+def write_trained_files(folder: Path) -> None:
+    """Pickles, an `.h5` file and a SavedModel of a model that has taken a step."""
+    model, rng = test_released.build(), np.random.default_rng(0)
+    model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
+    x, y = rng.normal(size=(2, 4, *test_released.SHAPE)).astype("float32")
+    x[2:] += 3  # Two replicas that did not synchronise would then be far off.
+    test_released.step(model, x, y)
+
+    Path(folder, "model.pickle").write_bytes(pickle.dumps(model))
+    model.save(str(folder / "model.h5"))
+    with tempfile.TemporaryDirectory() as saved_model:
+        (model.export if KERAS_3 else model.save)(saved_model)
+        shutil.make_archive(str(folder / "saved_model"), "zip", saved_model)
+    # Keras 2 pickles a layer's attributes, which works only outside a model.
+    layers = {
+        state: [type(layer).from_config(layer.get_config()) for layer in model.layers]
+        for state in (["built"] if KERAS_3 else ["built", "unbuilt"])
+    }
+    for copy, layer in zip(layers["built"], model.layers, strict=True):
+        copy(tf.constant(x), training=True)
+        copy.set_weights(layer.get_weights())
+    Path(folder, "layers.pickle").write_bytes(pickle.dumps(layers))
+    Path(folder, "settings.json").write_text(json.dumps(test_released.settings(model)) + "\n")
+
+    saved = {"x": x, "y": y, "weights": model.get_weights(), "predictions": model(x).numpy()}
+    test_released.step(model, x, y)
+    np.savez(folder / "expected.npz", **saved, weights_after_a_step=model.get_weights())
+
+
+def main() -> None:
+    release = test_promises.RELEASED / sn.__version__
+    writers = {
+        release / test_promises.FORMATS[-1]: write_keras_files,
+        release / "trained" / test_released.WRITER: write_trained_files,
+    }
+    missing = [folder for folder in writers if not folder.exists()]
+    if not missing:
+        sys.exit(
+            f"{release} has this Keras's files, and released files never change. "
+            "Raise the version first."
+        )
+    for folder in missing:
+        folder.mkdir(parents=True)
+        writers[folder](folder)
+        print(f"Wrote {folder}")
 
 
 if __name__ == "__main__":

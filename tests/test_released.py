@@ -1,0 +1,126 @@
+"""The pickles, `.h5` files and SavedModels of a release open whole, and go on training.
+
+`tools/freeze_release.py` wrote the files and the expected values, with that release on one device.
+"""
+
+import json
+import pickle
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from tests.helpers import KERAS_3, RENORM, copies, keras
+from tests.test_promises import RELEASED, RELEASES
+
+# A pickle names Keras's own modules, which differ between tf-keras and Keras 2.
+if KERAS_3:
+    WRITER = "keras3" if RENORM else "keras3.8"
+else:
+    WRITER = "tf-keras" if keras.Model.__module__.startswith("tf_keras") else "keras2"
+SHAPE = (2, 4)
+
+
+def build():
+    """The frozen layers carry the settings with which 2 replicas would differ from one device."""
+    layers = [
+        sn.SyncBatchNormalization(momentum=0.5, epsilon=0.01, backend="strategy"),
+        sn.GroupNormalization(channels_per_group=2, epsilon=0.1),
+        sn.SyncBatchNormalization(replicas_per_group=4, scale=False, trainable=False),
+        sn.SyncBatchNormalization(synchronized=False, center=False, trainable=False),
+    ]
+    return stacked(layers)
+
+
+def stacked(layers):
+    return compiled(keras.Sequential([keras.Input(SHAPE), *layers]))
+
+
+def compiled(model):
+    model.compile(keras.optimizers.SGD(0.1), keras.losses.MeanSquaredError(), jit_compile=False)
+    return model
+
+
+def settings(model):
+    return json.loads(json.dumps([layer.get_config() for layer in model.layers]))
+
+
+def step(model, x, y):
+    model.fit(x, y, batch_size=len(x), shuffle=False, verbose=0)
+
+
+@pytest.fixture(autouse=True)
+def uncompiled(monkeypatch):
+    """Compiling would take most of the time, and does not depend on the file."""
+    monkeypatch.setenv("TF_SYNCNORM_COMPILE", "0")
+
+
+@pytest.fixture(params=RELEASES)
+def folder(request):
+    if (request.param, WRITER) == ("0.1.0", "keras3.8"):
+        pytest.skip("The first release's files need Keras 2, or Keras 3.14 or newer.")
+    return RELEASED / request.param / "trained" / WRITER
+
+
+@pytest.fixture
+def expected(folder):
+    return dict(np.load(folder / "expected.npz"))
+
+
+def from_pickled_model(folder):
+    return pickle.loads((folder / "model.pickle").read_bytes())
+
+
+def from_pickled_layers(folder):
+    return stacked(pickle.loads((folder / "layers.pickle").read_bytes())["built"])
+
+
+def from_unbuilt_layers(folder):
+    model = stacked(pickle.loads((folder / "layers.pickle").read_bytes())["unbuilt"])
+    model.set_weights(list(np.load(folder / "expected.npz")["weights"]))
+    return model
+
+
+def from_h5(folder):
+    model = keras.models.load_model(str(folder / "model.h5"))
+    # The optimizer that Keras 3 reads from an `.h5` file cannot train, with stock layers either.
+    return compiled(model) if KERAS_3 else model
+
+
+def from_saved_model(folder, load=keras.models.load_model):
+    with tempfile.TemporaryDirectory() as unpacked:
+        shutil.unpack_archive(folder / "saved_model.zip", unpacked)
+        return load(unpacked)
+
+
+# Keras 3 cannot load a SavedModel as a model. Keras 2 unpickles a built layer's variables
+# outside any strategy, so that layer trains on one device.
+LOADS = [(from_pickled_model, 2), (from_pickled_layers, 2 if KERAS_3 else 1), (from_h5, 2)]
+LOADS += [] if KERAS_3 else [(from_unbuilt_layers, 2), (from_saved_model, 2)]
+
+
+@pytest.mark.parametrize(("load", "replicas"), LOADS)
+def test_a_released_model_opens_whole_and_trains_on(mirrored, folder, expected, load, replicas):
+    with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
+        model = load(folder)
+    assert [type(layer) for layer in model.layers] == [type(layer) for layer in build().layers]
+    released = json.loads((folder / "settings.json").read_text())
+    for now, then in zip(settings(model), released, strict=True):
+        assert {name: now[name] for name in then} == then  # A later release may add settings.
+    np.testing.assert_array_equal(model.get_weights(), expected["weights"])
+    np.testing.assert_allclose(model(expected["x"]), expected["predictions"], atol=1e-5)
+
+    step(model, expected["x"], expected["y"])
+    for weight, value in zip(model.weights, expected["weights_after_a_step"], strict=True):
+        np.testing.assert_allclose(copies(weight), [value] * replicas, atol=1e-5)
+
+
+def test_a_released_saved_model_serves(folder, expected):
+    loaded = from_saved_model(folder, tf.saved_model.load)
+    (y,) = loaded.signatures["serving_default"](tf.constant(expected["x"])).values()
+    np.testing.assert_allclose(y, expected["predictions"], atol=1e-5)
+    weights = [variable.numpy().tolist() for variable in loaded.variables]
+    assert sorted(weights) == sorted(expected["weights"].tolist())
