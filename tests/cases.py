@@ -47,6 +47,41 @@ def assert_close(result, expected, dtype="float32", label=""):
         )
 
 
+class Cut:
+    """Cuts its input up for the list form, `Parallel` or both, and joins the outputs again.
+
+    Runs of channels go to a layer each, and runs of axis 1 are a list of maps, one of them empty.
+    The results must be those of one layer on the whole input.
+    """
+
+    axis = -1
+
+    def __init__(self, form, norms, runs):
+        self.form, self.norms, self.runs = form, norms, runs
+        self.trainable_weights = [n.gamma for n in norms], [n.beta for n in norms]
+
+    def __call__(self, x, training, mask=None):
+        def cut(tensor):
+            listed = "list" in self.form and tensor is not None
+            return [tensor[:, :1], tensor[:, :0], tensor[:, 1:]] if listed else tensor
+
+        inputs = [cut(x[..., run]) for run in self.runs]
+        if "parallel" in self.form:
+            ys = sn.Parallel(self.norms)(inputs, training=training, mask=[cut(mask)] * len(inputs))
+        else:
+            ys = [self.norms[0](inputs[0], training=training, mask=cut(mask))]
+        return tf.concat([tf.concat(y, 1) for y in ys], -1)
+
+
+def moving_statistics(layer, read):
+    norms = getattr(layer, "norms", [layer])
+    return {
+        name: tf.concat([read(getattr(norm, name)) for norm in norms], -1)
+        for name in ("moving_mean", "moving_variance")
+        if hasattr(norms[0], name)
+    }
+
+
 @dataclass
 class Case:
     name: str
@@ -54,6 +89,7 @@ class Case:
     masks: list | None = None
     dtype: str = "float32"
     options: dict = field(default_factory=dict)
+    form: str = ""
 
     def __post_init__(self):
         rng = np.random.default_rng(1)
@@ -69,12 +105,17 @@ class Case:
         self.weights = [rng.uniform(0.5, 1.5, channels).astype("f4") for _ in range(4)]
 
     def layer(self, kind=sn.SyncBatchNormalization, **options):
-        layer = kind(momentum=MOMENTUM, dtype=policy(self.dtype), **self.options | options)
-        shape = [None] * self.xs[0].ndim
-        shape[self.axis] = self.xs[0].shape[self.axis]
-        layer.build(tuple(shape))
-        layer.set_weights(self.weights)
-        return layer
+        def norm(run):
+            layer = kind(momentum=MOMENTUM, dtype=policy(self.dtype), **self.options | options)
+            shape = [None] * self.xs[0].ndim
+            shape[self.axis] = len(self.weights[0][run])
+            layer.build(tuple(shape))
+            layer.set_weights([weight[run] for weight in self.weights])
+            return layer
+
+        runs = [slice(1), slice(1, None)] if "parallel" in self.form else [slice(None)]
+        norms = list(map(norm, runs))
+        return Cut(self.form, norms, runs) if self.form else norms[0]
 
     def inputs(self, rank):
         """(x, dy), and the mask if there is one."""
@@ -112,12 +153,9 @@ def step(layer, x, dy, mask=None, through=lambda call, x: call(x)):
         y = through(
             lambda x: layer(x, training=True, **({} if mask is None else {"mask": mask})), x
         )
-    dx, (dgamma, dbeta) = tape.gradient(y, [x, layer.trainable_weights], dy)
-    moving = {
-        name: tf.identity(tf.convert_to_tensor(getattr(layer, name)))
-        for name in ("moving_mean", "moving_variance")
-        if hasattr(layer, name)
-    }
+    dx, dweights = tape.gradient(y, [x, layer.trainable_weights], dy)
+    dgamma, dbeta = (tf.concat(parts, 0) for parts in dweights)
+    moving = moving_statistics(layer, tf.convert_to_tensor)
     return {"y": y, "dx": dx, "dgamma": dgamma, "dbeta": dbeta, **moving}
 
 
@@ -144,12 +182,12 @@ def run_on_strategy(strategy, case, wrap=lambda function: function, step=step, *
     values = strategy.experimental_distribute_values_from_function(inputs)
 
     def run(values):
-        return strategy.run(lambda *own: step(layer, *map(tf.identity, own)), values)
+        return strategy.run(lambda *own: step(layer, *own), values)
 
     results = strategy.experimental_local_results(wrap(run)(values))
     if len(results) < len(case.xs):  # Groups within a worker move their statistics as a step ends.
-        for name in ("moving_mean", "moving_variance"):
-            for result, copy in zip(results, copies(getattr(layer, name)), strict=True):
+        for name, values in moving_statistics(layer, copies).items():
+            for result, copy in zip(results, values, strict=True):
                 result[name] = copy
     return dict(zip(ranks, results, strict=True))
 
@@ -214,6 +252,10 @@ def cases(replicas):
         Case("float16", [x * 300 for x in data()], dtype="float16"),
         Case("bfloat16", data(offset=100), dtype="bfloat16"),
         Case("float64", data(offset=1e5), dtype="float64"),
+        Case("list", data(last_empty, offset=1e4), form="list"),
+        Case("parallel", spoilt(np.nan), form="parallel"),
+        Case("parallel_lists_float16", data(), masks(), "float16", form="parallel lists"),
+        Case("parallel_lists_float64", data(uneven), dtype="float64", form="parallel lists"),
     ]
     for size in (k for k in (1, 2, 4) if k < replicas and replicas % k == 0):
         options = {"replicas_per_group": size}
@@ -222,5 +264,6 @@ def cases(replicas):
             Case(f"groups_of_{size}_nan", spoilt(np.nan), options=options),
             Case(f"groups_of_{size}_empty", data(last_empty), options=options),
             Case(f"groups_of_{size}_float64", data(), dtype="float64", options=options),
+            Case(f"groups_of_{size}_pyramid", data(uneven), options=options, form="parallel lists"),
         ]
     return found

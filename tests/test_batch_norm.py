@@ -458,3 +458,29 @@ def test_a_function_traced_while_building_still_trains():
     inputs = keras.Input((1,), batch_size=2)
     model = keras.Model(inputs, Block()(inputs))
     np.testing.assert_allclose(model(tf.constant(R[0])), [[-1], [1]], atol=1e-3)
+
+
+@both_modes
+def test_frozen_statistics_train_gamma_and_beta_alone_with_no_message(wrap):
+    world, case = Counting(), find("even", 1)
+    layer = case.layer(backend="counting", frozen_statistics=True)
+    layer.trainable = False
+    layer.trainable = True
+    (x,), (dy,), (gamma, beta, mean, variance) = case.xs, case.dys, map(np.float64, case.weights)
+    normal, scale = (x - mean) / np.sqrt(variance + 1e-3), gamma / np.sqrt(variance + 1e-3)
+    expected = {"y": normal * gamma + beta, "dx": dy * scale}
+    expected |= {"dgamma": (dy * normal).sum((0, 1)), "dbeta": dy.sum((0, 1))}
+    expected |= {"moving_mean": mean, "moving_variance": variance}
+    assert_close(wrap(lambda *own: step(layer, *own))(*case.inputs(0)), expected)
+    assert world.messages == []
+
+
+def test_frozen_statistics_survive_a_config_and_the_model_tools():
+    config = sn.SyncBatchNormalization(frozen_statistics=True).get_config()
+    frozen = sn.SyncBatchNormalization.from_config(config)
+    model = keras.Sequential([keras.Input((1,)), frozen, sn.SyncBatchNormalization()])
+    sn.recalibrate(model, np.float32([[1], [3]]))
+    assert np.ravel(frozen.get_weights()[2:]).tolist() == [0, 1]
+    assert [row.collectives for row in sn.profile(model).layers] == [0, 2]
+    with pytest.raises(ValueError, match="frozen_statistics='no'"):
+        sn.SyncBatchNormalization(frozen_statistics="no")

@@ -26,26 +26,55 @@ LAYERS = [
     pytest.param(sn.GroupNormalization, {"channels_per_group": 2}, id="group"),
 ]
 each_layer = pytest.mark.parametrize(("kind", "options"), LAYERS)
+# The forms that take several maps. The options say which.
+PYRAMIDS = [
+    pytest.param(sn.SyncBatchNormalization, "list", id="list"),
+    pytest.param(sn.Parallel, "parallel", id="parallel"),
+]
+each_model = pytest.mark.parametrize(("kind", "options"), LAYERS + PYRAMIDS)
 X = small_data(4)[0]
 
 
 def test_every_public_layer_is_listed():
     classes = filter(inspect.isclass, (getattr(sn, name) for name in sn.__all__))
-    listed = {layer.values[0] for layer in LAYERS}
+    listed = {layer.values[0] for layer in LAYERS + PYRAMIDS}
     assert {c for c in classes if issubclass(c, keras.layers.Layer)} == listed
+
+
+def pyramid(form, **options):
+    x = keras.Input(X.shape[1:])
+    small = keras.layers.MaxPooling2D(name="pool", **options)(x)
+    norm = sn.SyncBatchNormalization(**COMMON, **options)
+    if form == "list":
+        ys = norm([x, small])
+    else:
+        others = (
+            sn.SyncBatchNormalization(name="other", **options),
+            sn.GroupNormalization(1, name="group", **options),
+        )
+        ys = sn.Parallel([norm, norm, *others], name="norms")([x, small, [small, x], x])
+    flat = [keras.layers.Flatten(**options)(y) for y in tf.nest.flatten(ys)]
+    return keras.Model(x, keras.layers.Concatenate(**options)(flat))
 
 
 @pytest.fixture
 def model(kind, options):
-    model = keras.Sequential([keras.Input(X.shape[1:]), kind(**COMMON, **options)])
+    if isinstance(options, str):
+        model = pyramid(options)
+    else:
+        model = keras.Sequential([keras.Input(X.shape[1:]), kind(**COMMON, **options)])
     rng = np.random.default_rng(0)
     model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
     return model
 
 
 def assert_same(model, other):
-    assert type(other.layers[-1]) is type(model.layers[-1])
-    assert other.layers[-1].get_config() == model.layers[-1].get_config()
+    def norms(model):
+        layers = (x for layer in model.layers for x in getattr(layer, "layers", [layer]))
+        return [(type(x), x.get_config()) for x in layers if hasattr(x, "gamma")]
+
+    assert norms(other) == norms(model) != []
+    assert len(other.weights) == len(model.weights)
     for training in (False, True):
         np.testing.assert_array_equal(other(X, training=training), model(X, training=training))
 
@@ -70,38 +99,48 @@ def test_the_off_switch_survives_a_config(synchronized):
     assert sn.SyncBatchNormalization.from_config(config).synchronized is synchronized
 
 
-@each_layer
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_pickle_and_deepcopy(kind, options, model, duplicate):
+duplicates = pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
+)
+
+
+@each_model
+@duplicates
+def test_pickle_and_deepcopy(model, duplicate):
     assert_same(model, duplicate(model))
+
+
+@each_layer
+@duplicates
+def test_pickle_and_deepcopy_of_a_bare_layer(kind, options, duplicate):
     # Keras 2 cannot pickle any bare layer that has a regulariser.
     layer = kind(**options)
     layer(X, training=True)
     np.testing.assert_array_equal(duplicate(layer)(X), layer(X))
 
 
-@each_layer
+@each_model
 def test_clone(model):
     clone = keras.models.clone_model(model)
     clone.set_weights(model.get_weights())
     assert_same(model, clone)
 
 
-@each_layer
+@each_model
 @pytest.mark.parametrize("name", ["model.keras", "model.h5"] + ([] if KERAS_3 else ["saved_model"]))
 def test_save_and_load(model, tmp_path, name):
     model.save(str(tmp_path / name))
     assert_same(model, keras.models.load_model(str(tmp_path / name)))
 
 
-@each_layer
+@each_model
 def test_export(model, tmp_path):
     model.export(str(tmp_path))
     served = tf.saved_model.load(str(tmp_path))
     np.testing.assert_allclose(served.serve(X), model(X), atol=1e-5)
 
 
-@each_layer
+@each_model
 def test_tflite(model, tmp_path):
     model.export(str(tmp_path))
     flat = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
@@ -110,7 +149,7 @@ def test_tflite(model, tmp_path):
     np.testing.assert_allclose(y, model(X), atol=1e-5)
 
 
-@each_layer
+@each_model
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 def test_graph_and_xla(model, jit_compile, training):
@@ -132,4 +171,16 @@ def test_dtype_policies(kind, options, policy, training):
     y = layer(x, training=training)
     assert y.dtype == policy.removeprefix("mixed_")
     expected = kind(**options)(tf.cast(x, "float32"), training=training)
+    np.testing.assert_allclose(tf.cast(y, "float32"), expected, rtol=8e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", ["list", "parallel"])
+@pytest.mark.parametrize("policy", ["float64", "mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("training", [False, True])
+def test_dtype_policies_of_the_pyramid_forms(form, policy, training):
+    model = pyramid(form, dtype=policy)
+    x = tf.cast(tf.cast(X, policy.removeprefix("mixed_")), "float32")
+    y = model(x, training=training)
+    assert y.dtype == model.output.dtype == policy.removeprefix("mixed_")
+    expected = pyramid(form)(x, training=training)
     np.testing.assert_allclose(tf.cast(y, "float32"), expected, rtol=8e-3, atol=1e-3)

@@ -83,6 +83,8 @@ SIGNATURES = {
     "backend='auto', replicas_per_group=None, **kwargs)",
     "GroupNormalization": "(groups=None, axis=-1, epsilon=0.001, *args, channels_per_group=None, "
     "**kwargs)",
+    "Parallel": "(layers, **kwargs)",
+    "Parallel.call": "(self, inputs, training=None, mask=None)",
     "SyncBatchNormalization.call": "(self, inputs, training=None, mask=None)",
     "GroupNormalization.call": "(self, inputs, mask=None, training=None)",
     "convert": "(model, to='sync', *, include=None, exclude=None, **options)",
@@ -111,8 +113,21 @@ def test_the_public_signatures(name):
         parameters = list(inspect.signature(target.__init__).parameters.values())[1:]
     else:
         parameters = inspect.signature(target).parameters.values()
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    assert str(bare) == SIGNATURES[name]
+    now = {p.name: p.replace(annotation=p.empty) for p in parameters}
+    pinned = inspect.signature(eval(f"lambda {SIGNATURES[name][1:-1]}: None")).parameters
+    assert {name: now.get(name) for name in pinned} == dict(pinned)
+    positional = [p.name for p in pinned.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert list(now)[: len(positional)] == positional
+    assert all(now[name].default is not inspect.Parameter.empty for name in now.keys() - pinned)
+
+
+@pytest.mark.parametrize("kind", [sn.SyncBatchNormalization, sn.GroupNormalization])
+def test_positional_arguments_are_in_the_order_of_the_stock_layer(kind):
+    def positional(layer):
+        parameters = inspect.signature(layer.__init__).parameters.values()
+        return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    assert positional(kind) == positional(kind.__base__)[: len(positional(kind))]
 
 
 @pytest.mark.parametrize(
@@ -132,5 +147,5 @@ def test_released_modules_can_still_be_imported(module, name, value):
 def test_the_fields_of_a_report():
     report = sn.profile(keras.Sequential([keras.Input((2,)), sn.SyncBatchNormalization()]))
     figures = {"parameters", "flops", "collectives", "bytes"}
-    assert set(vars(report)) == figures | {"layers"}
+    assert set(vars(report)) == figures | {"layers", "independent"}
     assert set(vars(report.layers[0])) == figures | {"name", "kind"}

@@ -7,6 +7,7 @@ from tf_syncnorm.backends import Communicator, register_backend
 from tf_syncnorm.layers import batch_norm, group_norm  # noqa: F401 (see below)
 from tf_syncnorm.layers.batch_norm import BatchNormalization as SyncBatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
+from tf_syncnorm.layers.parallel import Parallel
 from tf_syncnorm.model_tools.convert import convert
 from tf_syncnorm.model_tools.profile import profile
 from tf_syncnorm.model_tools.recalibrate import recalibrate
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Communicator",
     "GroupNormalization",
+    "Parallel",
     "SyncBatchNormalization",
     "convert",
     "ops",

@@ -103,10 +103,23 @@ def propagated(inputs: Any, mask: Any) -> bool:
 
     A functional model hands over a copy of that mask, so only the shapes can be compared.
     """
-    attached: Any = getattr(inputs, "_keras_mask", None)
-    if attached is None and not KERAS_3:  # Its cast to the compute dtype drops the mask.
-        attached = getattr(_call_context().inputs, "_keras_mask", None)
-    return tf.is_tensor(attached) and tf.is_tensor(mask) and attached.shape == mask.shape
+    sources = [inputs]
+    if getattr(inputs, "_keras_mask", None) is None and not KERAS_3:
+        # Its cast to the compute dtype drops the mask.
+        given = tf.nest.flatten(_call_context().inputs)
+        sources = [x for x in given if tf.is_tensor(x) and x.shape == inputs.shape]
+    attached: list[Any] = [getattr(x, "_keras_mask", None) for x in sources]
+    return tf.is_tensor(mask) and any(tf.is_tensor(a) and a.shape == mask.shape for a in attached)
+
+
+def autocast(layer: Any, x: Any) -> Any:
+    """`x` as `layer.call` would get it, with the mask that Keras has attached to it."""
+    wanted = layer.autocast if KERAS_3 else layer._autocast
+    if not (wanted and x.dtype.is_floating) or x.dtype == layer.compute_dtype:
+        return x
+    y = tf.cast(x, layer.compute_dtype)
+    y._keras_mask = getattr(x, "_keras_mask", None)
+    return y
 
 
 def building() -> bool:

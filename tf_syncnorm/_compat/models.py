@@ -31,6 +31,13 @@ def children(layer: Layer) -> list[Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
+def build(layer: Layer, shape: Any) -> None:
+    """Builds `layer` as its first call would. Keras 2's `build` alone need not note that it ran."""
+    layer.build(shape)
+    if not KERAS_3:
+        keras.layers.Layer.build(layer, shape)
+
+
 def clear_losses(model: Layer) -> None:
     model._clear_losses()
 
@@ -50,10 +57,13 @@ def strategy_of(model: Layer) -> tf.distribute.Strategy:
 
 
 def built_shape(layer: Layer) -> tf.TensorShape:
+    """The shape that `layer` was built for. Of a list of maps, the first one's."""
     if config := layer.get_build_config():
-        return tf.TensorShape(config["input_shape"])
+        shape = config["input_shape"]
+        listed = isinstance(shape[0], list | tuple | tf.TensorShape)
+        return tf.TensorShape(shape[0] if listed else shape)
     # Keras 2.15 keeps no shape if `build` was called directly, as a wrapper does.
-    spec = layer.input_spec
+    spec = tf.nest.flatten(layer.input_spec)[0]
     return tf.TensorShape([spec.axes.get(axis) for axis in range(spec.ndim)])
 
 

@@ -90,7 +90,7 @@ class Ranks(Ordered):
         nested = getattr(getattr(self.graph, "outer_graph", None), "building_function", False)
         if nested and tf.compat.v1.get_default_graph() is not self.graph:
             # The backward graphs of several nested functions may run at the same time.
-            name += f"_{getattr(self.caller.identity, 'turn', self.caller.marks.by_name)}"
+            name += f"_{getattr(self.caller.members[0], 'turn', self.caller.marks.by_name)}"
         total = _named_all_sum(name, sealed.dtype)(sealed)
         total.set_shape(sealed.shape)
         return total

@@ -9,6 +9,7 @@ several marks, and is the same layer if either mark of the pair that applies agr
 import collections
 import functools
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -70,23 +71,41 @@ class Caller(NamedTuple):
 
     Attributes:
         name: What errors call it.
-        identity: A layer's, the marks of several, or a string that is the same on every replica.
+        identity: A layer's, or a string that is the same on every replica. Where several layers
+            share a message, a tuple of theirs.
         dtype: That of its input.
         width: Its number of channels.
     """
 
     name: str
-    identity: Identity | Marks | str
+    identity: Identity | str | tuple[Identity | str, ...]
     dtype: tf.DType
     width: int
 
+    @classmethod
+    def joint(cls, callers: Sequence["Caller"]) -> "Caller":
+        """The sender of a message that carries those of `callers`."""
+        first, *others = callers
+        if not others:
+            return first
+        members = tuple(member for caller in callers for member in caller.members)
+        name = f"{first.name} and {len(others)} more"
+        return cls(name, members, first.dtype, sum(caller.width for caller in callers))
+
+    @property
+    def members(self) -> tuple[Identity | str, ...]:
+        return self.identity if isinstance(self.identity, tuple) else (self.identity,)
+
     @property
     def marks(self) -> Marks:
-        if isinstance(self.identity, Identity):
-            return self.identity.marks
-        if isinstance(self.identity, Marks):
-            return self.identity
-        return Marks(0, *[digest(self.identity)] * 4)
+        each = [
+            member.marks if isinstance(member, Identity) else Marks(0, *[digest(member)] * 4)
+            for member in self.members
+        ]
+        if len(each) == 1:
+            return each[0]
+        # `made` stays comparable with the marks of any other sender.
+        return Marks(each[0].made, *(digest(*kind) for kind in list(zip(*each, strict=True))[1:]))
 
 
 def digest(*values: int | str) -> int:

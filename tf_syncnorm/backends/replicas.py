@@ -51,6 +51,8 @@ class Replicas(Batch, abc.ABC):
     A message's `direction` is 0 forward and 1 backward. Each further derivative adds 1.
     """
 
+    sends = True
+
     def __init__(self, caller: Caller, per_group: int | None) -> None:
         self.caller = caller
         if per_group is not None:

@@ -23,10 +23,24 @@ def _cross_replica_sum(values: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class _Merged(Codec):
+    """A message has a column for each channel. It comes back with the groups' average too."""
+
+    def encode(self, moments: Moments, seat: tf.Tensor | None, context: Context) -> tf.Tensor:
+        return tf.reshape(tf.stack(moments), [4, -1])
+
     def decode(
         self, message: tf.Tensor, shape: list[int], seat: tf.Tensor | None, context: Context
     ) -> tuple[Moments, Moments]:
+        message = tf.reshape(message, [2, 4, *shape])
         return Moments.unstack(message[0]), Moments.unstack(message[1])
+
+    def encode_gradients(self, stack: tf.Tensor, seat: tf.Tensor | None) -> tf.Tensor:
+        return tf.reshape(stack, [2, -1])
+
+    def decode_gradients(
+        self, message: tf.Tensor, shape: list[int], seat: tf.Tensor | None
+    ) -> tf.Tensor:
+        return tf.reshape(message, [2, *shape])
 
 
 class TPUReplicas(Batch):
@@ -35,7 +49,7 @@ class TPUReplicas(Batch):
     Nothing here uses the replica id, which need not match XLA's own numbering.
     """
 
-    codec = _Merged()
+    codec, sends = _Merged(), True
 
     def __init__(self, size: int, per_group: int | None, add: GroupSum = _cross_replica_sum):
         check_groups(size, per_group)

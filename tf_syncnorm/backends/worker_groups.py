@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm._compat import replica_threads, tracing
-from tf_syncnorm.backends.identity import Caller, Marks, digest
+from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.replicas import Number
 from tf_syncnorm.backends.strategy import StrategyReplicas, spans_processes
 from tf_syncnorm.core import statistics
@@ -80,7 +80,7 @@ class WorkerGroup(StrategyReplicas):
 def settle(only_for: object = None) -> None:
     """Makes the updates that this replica has set aside; if given, only if an identity has one."""
     waiting: list[_Waiting] = getattr(_replica, "waiting", [])
-    if not waiting or (only_for and all(w.caller.identity is not only_for for w in waiting)):
+    if not waiting or (only_for and all(only_for not in w.caller.members for w in waiting)):
         return
     if not possible_here():
         return
@@ -91,11 +91,10 @@ def settle(only_for: object = None) -> None:
 
 
 def _average(waiting: list[_Waiting]) -> None:
-    made, *marks = zip(*(w.caller.marks for w in waiting), strict=True)
-    widths, first = [w.caller.width for w in waiting], waiting[0]
+    widths, first = [w.moments.shape.num_elements() // 4 for w in waiting], waiting[0]
     name = f"{first.caller.name} and the other moving statistics"
-    identity = Marks(*(digest(*values) for values in (made, *marks)))
-    caller = Caller(name, identity, tf.float32, sum(widths))
+    members = Caller.joint([w.caller for w in waiting]).members
+    caller = Caller(name, (*members, "moving statistics"), tf.float32, sum(widths))
     everyone = StrategyReplicas(caller, None, tf.distribute.get_replica_context())
 
     def add(stack: tf.Tensor) -> tf.Tensor:

@@ -1,8 +1,8 @@
-"""The four steps of a training pass, as pure functions of a plan and some tensors.
+"""The steps of a training pass. Each sees only a plan and some tensors, and changes no state.
 
 `x`, `dy` and the mask have one rank, and come in the same pieces. XLA joins those inside its
 element-wise loops, with no copy. Statistics lack the axes that they run over, and pass from
- one kernel to the next as a stack of `Moments`. Gamma and beta keep their own shape.
+one kernel to the next as a stack of `Moments`. Gamma and beta keep their own shape.
 
 A value that is subtracted from the data passes a fence, or XLA could round it differently
 in each place that uses it. So do coefficients, or XLA would work them out for every element.
@@ -24,6 +24,7 @@ from tf_syncnorm.core.statistics import (
     kept,
     non_negative,
     per_element,
+    pool,
 )
 
 Maybe: TypeAlias = tf.Tensor | None
@@ -82,6 +83,13 @@ def measure(plan: Plan, x: Pieces, mask: Pieces | None, sizes: Maybe, seat: Mayb
     second = mean_of([tf.cast(piece, dtype) - mean for piece in x], squared=True)
     found = count + tf.zeros_like(mean), mean, residual, non_negative(second - residual * residual)
     return plan.codec.encode(Moments(*(_narrow(plan, t) for t in found)), seat, plan.context)
+
+
+def join(plan: Plan, stacks: tuple[tf.Tensor, ...], seat: Maybe) -> tf.Tensor:
+    """The moments of several maps as one message."""
+    parts = Moments.unstack(tf.stack(stacks, 1))
+    pooled = pool(parts, lambda t: tf.reduce_sum(t, 1, keepdims=True), plan.context)
+    return plan.codec.encode(Moments(*(t[0] for t in pooled)), seat, plan.context)
 
 
 def normalize(

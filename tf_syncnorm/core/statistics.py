@@ -34,7 +34,7 @@ class Moments(NamedTuple):
 class Codec:
     """Turns statistics into a message, and the merged message back. This base changes nothing.
 
-    Its methods are pure, and are compiled with the kernels. `seat` is the one tensor that they
+    Its methods keep no state, and are compiled with the kernels. `seat` is the one tensor that they
     may need: which shard this is. `shape` is that of one statistic.
     """
 

@@ -1,17 +1,16 @@
 """The synchronised batch normalisation layer: its arguments, weights and modes."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm import _compat, arguments, backends
-from tf_syncnorm._compat import keras, tracing
+from tf_syncnorm import _compat, arguments, backends, lists
+from tf_syncnorm._compat import keras
 from tf_syncnorm.backends.identity import Identity
-from tf_syncnorm.core import context, passes
 from tf_syncnorm.inputs import as_rows, channel_axes, with_dense_channels
-from tf_syncnorm.layers import moving, renorm
-from tf_syncnorm.layers.shards import Shard
+from tf_syncnorm.layers import modes
+from tf_syncnorm.layers.shards import Call, uses_batch
 
 _MOMENTA = ("momentum", "renorm_momentum")
 
@@ -30,31 +29,93 @@ class BatchNormalization(keras.layers.BatchNormalization):
     >>> float(layer.moving_mean[0]), float(layer.moving_variance[0])
     (2.0, 1.0)
 
+    Given a list of maps, such as the levels of a feature pyramid, the layer treats them as one
+    batch and sends one message for all:
+
+    >>> ys = layer([tf.constant([[0.0], [0.0]]), tf.constant([[9.0]])], training=True)
+    >>> len(ys), float(layer.moving_mean[0])
+    (2, 3.0)
+
     Args:
+        axis: The channel axis: -1 for channels last, 1 for channels first. Keras 2 also takes
+            a list of axes.
+        momentum: The old value's share in each update of the moving statistics. It may be a
+            variable, for a schedule.
+        epsilon: Added to the variance, so that nothing is divided by zero.
+        center: Whether to add the learnt offset `beta`.
+        scale: Whether to multiply by the learnt factor `gamma`.
+        beta_initializer: The initializer of `beta`.
+        gamma_initializer: The initializer of `gamma`.
+        moving_mean_initializer: The initializer of the moving mean.
+        moving_variance_initializer: The initializer of the moving variance.
+        beta_regularizer: An optional regularizer for `beta`.
+        gamma_regularizer: An optional regularizer for `gamma`.
+        beta_constraint: An optional constraint for `beta`.
+        gamma_constraint: An optional constraint for `gamma`.
+        *args: The further positional arguments of the installed Keras's layer.
         synchronized: False gives each replica its own statistics.
         backend: "auto", "strategy", "horovod" or a name given to `register_backend`. "auto"
             takes the `tf.distribute` strategy if it has several replicas, else Horovod if
             it is initialised, else this device alone.
         replicas_per_group: Each run of this many consecutive replicas is one batch. None
             makes one batch of them all.
+        frozen_statistics: True makes training use the moving statistics and leave them as they
+            are, with no collective. Gamma and beta still learn, and `trainable = True` does not
+            undo it.
+        **kwargs: Those of any Keras layer, such as `name` and `dtype`, and the stock layer's
+            `renorm` options.
 
-    The other arguments are those of `keras.layers.BatchNormalization`.
+    Call arguments:
+        inputs: A tensor of rank 2 or more, which may be ragged. Or a list of them, which may
+            differ in all but their rank and channels; the output is then a list too.
+        training: True normalises with the batch's statistics, and updates the moving ones.
+            False normalises with the moving statistics.
+        mask: True for the elements that count in the statistics. It has the shape of the input
+            without its channel axis, or broadcasts to that. For a list of inputs, a list of
+            masks, any of which may be None, or one mask for all.
     """
 
     _may_jit = True
+    frozen_statistics = False  # Older pickles lack it.
 
     def __init__(
         self,
         axis: arguments.Axis = -1,
         momentum: float = 0.99,
         epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
         *args: Any,
         synchronized: bool = True,
         backend: str = "auto",
         replicas_per_group: int | None = None,
+        frozen_statistics: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs = dict(momentum=momentum, **arguments.by_name(super().__init__, 3, args), **kwargs)
+        kwargs = dict(
+            momentum=momentum,
+            center=center,
+            scale=scale,
+            beta_initializer=beta_initializer,
+            gamma_initializer=gamma_initializer,
+            moving_mean_initializer=moving_mean_initializer,
+            moving_variance_initializer=moving_variance_initializer,
+            beta_regularizer=beta_regularizer,
+            gamma_regularizer=gamma_regularizer,
+            beta_constraint=beta_constraint,
+            gamma_constraint=gamma_constraint,
+            **arguments.by_name(super().__init__, 13, args),
+            **kwargs,
+        )
+        frozen_statistics = arguments.check_flag("frozen_statistics", frozen_statistics)
         synchronized = arguments.check_flag(
             "synchronized", kwargs.pop("synchronized", synchronized)
         )
@@ -77,21 +138,26 @@ class BatchNormalization(keras.layers.BatchNormalization):
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group
+        self.frozen_statistics = frozen_statistics
 
     @property
     def supports_jit(self) -> bool:
         """Keras 3 asks this in `compile`, and falls back to an uncompiled step."""
         alone = backends.choose(self.backend, None) is backends.Route.ALONE
-        return self._may_jit and (alone or not self.synchronized)
+        return self._may_jit and (alone or self.frozen_statistics or not self.synchronized)
 
     @supports_jit.setter
     def supports_jit(self, value: bool) -> None:
         self._may_jit = value
 
     def build(self, input_shape: Any) -> None:
-        channels = channel_axes(self.axis, input_shape)
-        _compat.limit_fusing(self, channels, len(input_shape))
-        super().build(input_shape)
+        listed = lists.is_list_of_shapes(input_shape)
+        if listed:
+            lists.check_alike(self.axis, input_shape)
+        shape = input_shape[0] if listed else input_shape
+        _compat.limit_fusing(self, channel_axes(self.axis, shape), len(shape))
+        super().build(shape)
+        self._expect(len(input_shape) if listed else None)
 
     def add_weight(self, *args: Any, **kwargs: Any) -> Any:
         if self.synchronized and kwargs.get("trainable") is False:
@@ -99,10 +165,18 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return super().add_weight(*args, **kwargs)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(with_dense_channels(inputs, self.input_spec), *args, **kwargs)
+        return super().__call__(self._admit(inputs), *args, **kwargs)
 
-    def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         return self._dispatch(inputs, training, mask)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        if lists.is_list_of_shapes(input_shape):
+            return list(input_shape)
+        return super().compute_output_shape(input_shape)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return lists.masks(inputs, mask) if lists.is_list(inputs) else mask
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -117,6 +191,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
             "synchronized": self.synchronized,
             "backend": self.backend,
             "replicas_per_group": self.replicas_per_group,
+            "frozen_statistics": self.frozen_statistics,
         }
 
     @classmethod
@@ -131,57 +206,37 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return layer
 
     @tf.autograph.experimental.do_not_convert
-    def _dispatch(self, inputs: tf.Tensor, training: Any, mask: Any) -> tf.Tensor:
-        def infer() -> tf.Tensor:
-            self._settle()
-            x, _, restore = as_rows(inputs, None, self.axis)
+    def _admit(self, inputs: Any) -> Any:
+        """Prepares for Keras's own check of `inputs`, which counts them."""
+        spec, listed = tf.nest.flatten(self.input_spec)[0], lists.is_list(inputs)
+        dense = lists.each(lambda x, _: with_dense_channels(x, spec), inputs, None)
+        self._expect(len(dense) if listed else None)
+        return dense if listed else dense[0]
+
+    def _expect(self, maps: int | None) -> None:
+        if (spec := tf.nest.flatten(self.input_spec)[0]) is not None:
+            # Keras would track the list, and save it in checkpoints.
+            object.__setattr__(self, "input_spec", spec if maps is None else [spec] * maps)
+
+    @tf.autograph.experimental.do_not_convert
+    def _dispatch(self, inputs: Any, training: Any, mask: Any) -> Any:
+        def infer(x: Any, _: Any) -> Any:
+            x, _, restore = as_rows(x, None, self.axis)
             return restore(super(BatchNormalization, self).call(x, training=False))
 
-        def train() -> tf.Tensor:
-            return self._train(inputs, mask)
+        def infer_all() -> Any:
+            modes.settle(self)
+            ys = lists.each(infer, inputs, None)
+            return ys if lists.is_list(inputs) else ys[0]
 
-        if training is None or not self.trainable or _compat.building():
-            return infer()
-        known = tf.get_static_value(training)
-        if known is None:
-            return tf.cond(tf.cast(training, tf.bool), train, infer)
-        return train() if known else infer()
+        def train() -> Any:
+            return self._train([Call(self, inputs, mask)])[0]
 
-    def _train(self, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-        shard = Shard(self, inputs, mask)
-        exporting, repeated = _compat.exporting(), tracing.recomputing()
-        batch = passes.Batch()
-        # A SavedModel must load without our backends, so its graphs hold no collective.
-        if self.synchronized and not exporting:
-            if "_identity" not in vars(self):  # As in a pickle from Keras 2 and release 0.1.0.
-                self._identity = Identity(self.name)
-            batch = shard.batch(self._identity)
-            backends.strategy.check_variable(_compat.tf_variable(self.moving_mean), self.name)
-        surroundings = context.current(portable=exporting)
+        return modes.choose(training if uses_batch(self) else False, train, infer_all)
 
-        if getattr(self, "renorm", False):
-            if repeated:
-                raise ValueError(
-                    f"'{self.name}' cannot use `renorm=True` under `tf.recompute_grad`: the second "
-                    "pass would see updated statistics and give wrong gradients. Drop one of them."
-                )
-            self._settle()
-            return renorm.train(shard, batch, surroundings)
-        if repeated:
-            return shard.normalize(batch, surroundings).y
-        return moving.track(
-            functools.partial(shard.normalize, batch, surroundings),
-            batch,
-            surroundings,
-            (self.moving_mean, self.moving_variance),
-            moving.follow_mean_and_variance,
-            moving.rate(self, self.momentum),
-        ).y
-
-    def _settle(self) -> None:
-        """Before the moving statistics are read: an earlier call may have put off their update."""
-        if identity := vars(self).get("_identity"):
-            backends.worker_groups.settle(only_for=identity)
+    def _train(self, calls: Sequence[Call]) -> list[Any]:
+        """Trains this layer and any that share its message. The model tools replace it."""
+        return modes.train(calls)
 
 
 def _check_stock_arguments(kwargs: dict[str, Any]) -> None:

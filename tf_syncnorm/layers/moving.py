@@ -1,50 +1,63 @@
 """The moving statistics. As a rule, the pass works out their new values inside its kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_syncnorm.backends.worker_groups import WorkerGroup
-from tf_syncnorm.core import islands
+from tf_syncnorm.core import islands, passes
 from tf_syncnorm.core.context import Context
-from tf_syncnorm.core.passes import Batch, Moving, Result
+from tf_syncnorm.core.passes import Batch, Moving, Norm, Result
 from tf_syncnorm.core.statistics import Moments
 
 # Returns the weights' new values, given the batch's moments, the settings and the old values.
 Follow = Callable[..., list[tf.Tensor]]
 
 
+class Tracker(NamedTuple):
+    """One layer's moving statistics, and the rule by which they move."""
+
+    weights: Sequence[Any]
+    follow: Follow
+    settings: Sequence[tf.Tensor]
+
+    def read(self) -> tuple[tf.Tensor, ...]:
+        return *self.settings, *map(tf.convert_to_tensor, self.weights)
+
+    def write(self, writes: list[Any], values: Sequence[tf.Tensor]) -> None:
+        writes += [weight.assign(value) for weight, value in zip(self.weights, values, strict=True)]
+
+    def update(self, context: Context, moments: tf.Tensor) -> None:
+        self.write([], islands.run(context, _from_stack, self.follow, moments, self.read()))
+
+
+def mean_and_variance(layer: Any) -> Tracker:
+    weights = layer.moving_mean, layer.moving_variance
+    return Tracker(weights, follow_mean_and_variance, [rate(layer, layer.momentum)])
+
+
 def track(
-    normalize: Callable[[Moving | None], Result],
-    batch: Batch,
-    context: Context,
-    weights: Sequence[Any],
-    follow: Follow,
-    *settings: tf.Tensor,
-) -> Result:
-    """Runs the pass `normalize`, and lets `weights` follow its statistics."""
-
-    def state() -> tuple[tf.Tensor, ...]:
-        return *settings, *map(tf.convert_to_tensor, weights)
-
-    def write(values: Sequence[tf.Tensor]) -> list[Any]:
-        return [weight.assign(value) for weight, value in zip(weights, values, strict=True)]
-
-    def update(average: tf.Tensor) -> None:
-        write(islands.run(context, _from_stack, follow, average, state()))
-
+    norms: Sequence[Norm], trackers: Sequence[Tracker], batch: Batch, context: Context
+) -> list[Result]:
+    """Runs the pass, and lets each tracker follow the statistics of its `Norm`."""
     if isinstance(batch, WorkerGroup):
-        found = normalize(None)
-        batch.when_averaged(found.moments, update, context)
-        return found
-    found = normalize(Moving(follow, state()))
-    writes = write(found.moved)
+        results = passes.run(norms, batch, context)
+        for found, tracker in zip(results, trackers, strict=True):
+            batch.when_averaged(found.moments, functools.partial(tracker.update, context), context)
+        return results
+    writes: list[Any] = []
+    norms = [
+        norm._replace(moving=Moving(own.follow, own.read, functools.partial(own.write, writes)))
+        for norm, own in zip(norms, trackers, strict=True)
+    ]
+    results = passes.run(norms, batch, context)
     if tf.compat.v1.executing_eagerly_outside_functions():
-        return found
+        return results
     # A session runs only what its results need.
     with tf.control_dependencies(writes):
-        return found._replace(y=tf.identity(found.y))
+        return [found._replace(ys=[*map(tf.identity, found.ys)]) for found in results]
 
 
 def _from_stack(follow: Follow, stack: tf.Tensor, state: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -13,28 +13,27 @@ from tf_syncnorm.layers.shards import Shard
 _STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
 
 
-def train(shard: Shard, batch: passes.Batch, context: Context) -> tf.Tensor:
-    layer, x = shard.layer, tf.cast(shard.x, dtype_for(shard.x))
+def train(shard: Shard, batch: passes.Batch, context: Context) -> Any:
+    layer, first = shard.layer, shard.maps[0]
+    dtype = dtype_for(first)
     old = tuple(map(tf.convert_to_tensor, (layer.renorm_mean, layer.renorm_stddev)))
-
-    def normalize(state: passes.Moving | None) -> passes.Result:
-        options = {"epsilon": layer.epsilon, "moving": state}
-        return passes.normalize(x, shard.mask, shard.channels, batch, context, **options)
-
+    maps = [tf.cast(x, dtype) for x in shard.maps]
+    norm = shard.norm()._replace(maps=maps, gamma=None, beta=None)
     weights = [getattr(layer, name) for name in _STATISTICS]
     rates = (moving.rate(layer, momentum) for momentum in (layer.momentum, layer.renorm_momentum))
-    epsilon = tf.constant(layer.epsilon, x.dtype)
-    found = moving.track(normalize, batch, context, weights, _follow, epsilon, *rates)
+    tracker = moving.Tracker(weights, _follow, [tf.constant(layer.epsilon, dtype), *rates])
+    (found,) = moving.track([norm], [tracker], batch, context)
 
     def per_channel(value: Any) -> tf.Tensor:
-        shape = [size if a in shard.channels else 1 for a, size in enumerate(x.shape)]
-        return tf.reshape(tf.cast(tf.convert_to_tensor(value), x.dtype), shape)
+        shape = [size if a in shard.channels else 1 for a, size in enumerate(first.shape)]
+        return tf.reshape(tf.cast(tf.convert_to_tensor(value), dtype), shape)
 
     used = Moments(*map(per_channel, Moments.unstack(tf.stop_gradient(found.moments))))
     r, d = _corrections(layer, used, *map(per_channel, old))
     gamma = 1 if layer.gamma is None else per_channel(layer.gamma)
     beta = 0 if layer.beta is None else per_channel(layer.beta)
-    return shard.output(found.y * (r * gamma) + (d * gamma + beta))
+    scale, shift = r * gamma, d * gamma + beta
+    return shard.output([y * scale + shift for y in found.ys])
 
 
 def _corrections(

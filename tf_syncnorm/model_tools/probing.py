@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,7 @@ from tf_syncnorm._compat import building
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.layers.shards import Call
 
 _lock = threading.Lock()
 _settings: list[bool] = []
@@ -37,10 +38,15 @@ def around(layer: Layer, wrapper: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def instead_of_training(layer: Layer, train: Callable[..., tf.Tensor]) -> Iterator[None]:
+def instead_of_training(
+    layer: Layer,
+    train: Callable[..., Any],
+    together: Callable[[Sequence[Call]], list[Any]] | None = None,
+) -> Iterator[None]:
     """Makes `train(layer, inputs, mask)` the training pass of the batch norm `layer`.
 
-    It goes in beneath a user's subclass, whose own `call` still runs around it.
+    It goes in beneath a user's subclass, whose own `call` still runs around it. Layers that
+    share a message in a `Parallel` go to `together`, or else to `train` one by one.
     """
     kind = type(layer)
     base: Any = next(c for c in kind.__mro__ if c is BatchNormalization or compat.is_stock(c))
@@ -53,7 +59,11 @@ def instead_of_training(layer: Layer, train: Callable[..., tf.Tensor]) -> Iterat
             return train(self, inputs, mask)
         return base.call(self, inputs, training=False)
 
-    probe = type(kind.__name__, (base,), {"call": call})
+    def train_all(self: Layer, calls: Sequence[Call]) -> list[Any]:
+        return together(calls) if together and len(calls) > 1 else [train(*own) for own in calls]
+
+    methods = {"_train": train_all} if base is BatchNormalization else {"call": call}
+    probe = type(kind.__name__, (base,), methods)
     probe = probe if kind is base else type(kind.__name__, (kind, probe), {})
     object.__setattr__(layer, "__class__", probe)
     try:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,12 @@ from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.gradients import attach
 from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import passes
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.layers.shards import Shard
-from tf_syncnorm.model_tools import flops, probing, tree
+from tf_syncnorm.layers.shards import Call, Shard, route
+from tf_syncnorm.model_tools import flops, probing, sharing, tree
 
 _NORMS = (compat.AnyBatchNorm, keras.layers.GroupNormalization, keras.layers.LayerNormalization)
 
@@ -45,6 +46,7 @@ class Report:
     flops: int | None
     collectives: int
     bytes: int
+    independent: tuple[tuple[str, ...], ...] = ()
 
     def __repr__(self) -> str:
         total = Row("Total", "", self.parameters, self.flops, self.collectives, self.bytes)
@@ -64,6 +66,12 @@ class Report:
                 "?: depends on a size that is not known. For a given input, profile "
                 "`keras.Model(x, model(x))` with `x = keras.Input(shape)`."
             )
+        if self.independent:
+            notes.append(
+                "The layers on each line below do not depend on each other, so `sn.Parallel` "
+                "could send them in one message:"
+            )
+            notes += [f"  {tree.some(sharing.counted(names))}" for names in self.independent]
         return "\n".join([head, "-" * len(head), *body, "-" * len(head), foot, *notes])
 
 
@@ -85,7 +93,11 @@ def profile(model: Layer) -> Report:
             matrix product, and 2 for each value that is normalised. None if the input's size
             is not known.
         collectives: The all-reduces of batch norm in a training step on several replicas.
-        bytes: The size of the tensors that one replica hands to them.
+        bytes: The size of the tensors that one replica hands to them. A message that several
+            layers share is counted for the first of them.
+
+        The report also has `independent`: sets of synchronised layers, by name, that do not
+        depend on each other and could share a message.
     """
     found = tree.routes(model)
     backends.horovod.warn_of_own_layer(found, "profile")
@@ -114,6 +126,7 @@ def profile(model: Layer) -> Report:
         sum(known) if len(known) == len(rows) else None,
         sum(row.collectives for row in rows),
         sum(row.bytes for row in rows),
+        tuple(tuple(tree.path(found[x][0]) for x in alike) for alike in trace.independent),
     )
 
 
@@ -126,6 +139,7 @@ class _Trace:
         self.multiply_adds: defaultdict[Layer, float] = defaultdict(float)
         self.messages: defaultdict[Layer, list[tf.Tensor]] = defaultdict(list)
         self.context = _LoneReplica(self.strategy)
+        self.senders: list[sharing.Sender] = []
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(probing.already_built(model))
@@ -140,7 +154,8 @@ class _Trace:
             stack.callback(compat.clear_losses, model)
             for layer in layers:
                 if isinstance(layer, compat.AnyBatchNorm):
-                    stack.enter_context(probing.instead_of_training(layer, self._normalize))
+                    probe = probing.instead_of_training(layer, self._normalize, self._together)
+                    stack.enter_context(probe)
                 stack.enter_context(probing.around(layer, self._labelled))
             stack.enter_context(probing.inlined_functions())
             tf.function(self._step, autograph=False).get_concrete_function(specs)
@@ -157,6 +172,7 @@ class _Trace:
             for name, count in flops.multiply_adds(results):
                 labels = re.findall(r"profiled_(\d+)", name) or [0]
                 self.multiply_adds[self.layers[int(labels[-1])]] += count
+            self.independent = sharing.independent(self.senders)
             # Only a layer that gradients reach sends a second message.
             results = [y for y in results if y.dtype.is_floating]
             if results and any(self.messages.values()):
@@ -166,21 +182,38 @@ class _Trace:
         with tf.name_scope(f"profiled_{self.layers.index(layer)}"):
             y = call(*args, **kwargs)
         if isinstance(layer, _NORMS):
-            self.multiply_adds[layer] += flops.size(tf.nest.flatten(y)[0].shape)
+            self._count_normalized(layer, y)
         return y
 
-    def _normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
+    def _count_normalized(self, layer: Layer, y: Any) -> None:
+        self.multiply_adds[layer] += sum(flops.size(own.shape) for own in tf.nest.flatten(y))
+
+    def _normalize(self, layer: Layer, inputs: Any, mask: Any) -> Any:
         """The layer's training pass, with messages that go nowhere."""
-        shard, batch, sent = Shard(layer, inputs, mask), passes.Batch(), self.messages[layer]
-        if layer.synchronized and not isinstance(layer, BatchNormalization):
-            self.context.sent = sent
-            y = compat.AnyBatchNorm.call(layer, shard.x, training=True, mask=mask)
-            self.context.sent = []
-            return y
-        if layer.synchronized:
-            options = layer.backend, layer.replicas_per_group, shard.caller(layer.name)
-            batch = backends.rehearse(*options, self.strategy, sent)
-        return shard.normalize(batch, Context()).y
+        shard = Shard(layer, inputs, mask)
+        if not layer.synchronized:
+            return shard.normalize(passes.Batch(), Context()).y
+        if isinstance(layer, BatchNormalization):
+            return self._rehearse([shard])[0]
+        self.context.sent = self.messages[layer]
+        y = compat.AnyBatchNorm.call(layer, shard.maps[0], training=True, mask=mask)
+        self.context.sent = []
+        return y
+
+    def _together(self, calls: Sequence[Call]) -> list[Any]:
+        ys = self._rehearse([Shard(*call) for call in calls])
+        for call, y in zip(calls, ys, strict=True):
+            self._count_normalized(call.layer, y)
+        return ys
+
+    def _rehearse(self, shards: Sequence[Shard]) -> list[Any]:
+        layers = [shard.layer for shard in shards]
+        sent = self.messages[layers[0]]
+        caller = Caller.joint([shard.caller(shard.layer.name) for shard in shards])
+        batch = backends.rehearse(*route(layers[0]), caller, self.strategy, sent)
+        results = passes.run([shard.norm() for shard in shards], batch, Context())
+        self.senders.append(sharing.Sender(layers, sent[-1]))
+        return [shard.output(found.ys) for shard, found in zip(shards, results, strict=True)]
 
 
 class _LoneReplica(tf.distribute.ReplicaContext):

@@ -15,8 +15,7 @@ from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat import tracing
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.core import context, passes
-from tf_syncnorm.inputs import align_mask
-from tf_syncnorm.layers.shards import Shard
+from tf_syncnorm.layers.shards import Shard, uses_batch
 from tf_syncnorm.model_tools import lockstep, probing, tree
 
 
@@ -42,7 +41,7 @@ def recalibrate(model: Layer, data: Any, steps: int | None = None) -> None:
     """
     steps = arguments.check_count("steps", steps)
     found = tree.routes(model)
-    layers = [x for x in found if isinstance(x, compat.AnyBatchNorm) and x.trainable]
+    layers = [x for x in found if isinstance(x, compat.AnyBatchNorm) and uses_batch(x)]
     if not layers:
         message = f"'{model.name}' has no batch normalisation layer that is not frozen"
         warnings.warn(f"{message}, so there is nothing to recalibrate.", stacklevel=2)
@@ -142,7 +141,7 @@ class _Forward:
         with probing.inlined_functions():
             return self.strategy.experimental_local_results(self.strategy.run(step, (x,)))
 
-    def normalize(self, layer: Layer, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
+    def normalize(self, layer: Layer, inputs: Any, mask: Any) -> Any:
         if tracing.vectorizing():
             raise ValueError(
                 f"`recalibrate` cannot count what '{layer.name}' sees inside `tf.vectorized_map`: "
@@ -156,7 +155,7 @@ class _Forward:
             )
         shard, index = Shard(layer, inputs, mask), self.layers.index(layer)
         if not self.replica.counts or compat.only_for_shapes():
-            shard.mask = align_mask(False, shard.x, shard.channels)
+            shard.hide()
         batch = (
             shard.batch(f"recalibrate's layer {index}") if layer.synchronized else passes.Batch()
         )

@@ -1,0 +1,214 @@
+"""Separate norm layers that send their statistics in one message."""
+
+import inspect
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm import _compat, lists
+from tf_syncnorm._compat import keras, models
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.inputs import align_mask, channel_axes
+from tf_syncnorm.layers import modes
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.layers.shards import Call, route, uses_batch
+
+
+@keras.utils.register_keras_serializable(package="tf_syncnorm")
+class Parallel(keras.layers.Layer):
+    """Calls each layer on its own input, with one message for all that are synchronised.
+
+    The outputs, gradients and moving statistics are those of calling the layers one by one.
+    Only the number of collectives changes: one forward and one backward, in place of two for
+    each layer. Use it for layers that do not depend on each other, such as one norm for each
+    level of a feature pyramid, or those of an ASPP block's branches.
+
+    >>> layers = [BatchNormalization(momentum=0.0), BatchNormalization(momentum=0.0)]
+    >>> inputs = [tf.constant([[1.0], [3.0]]), tf.constant([[0.0, 4.0], [2.0, 6.0]])]
+    >>> outputs = Parallel(layers)(inputs, training=True)
+    >>> [layer.moving_mean.numpy().tolist() for layer in layers]
+    [[2.0], [1.0, 5.0]]
+
+    Args:
+        layers: The norm layers, of any widths. One may appear several times. Those that are
+            `SyncBatchNormalization` share a message, if they have the same `backend` and
+            `replicas_per_group`, and all or none are float64. Any other is simply called. So is
+            one with `renorm`, an activity regularizer, or a `call` of its own.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Call arguments:
+        inputs: A list with the input of each layer, which may itself be a list of maps.
+        training: Passed on to the layers.
+        mask: A list with each layer's mask or None, or one mask for all.
+
+    Returns:
+        A list with the output of each layer.
+    """
+
+    def __init__(self, layers: Sequence[Layer], **kwargs: Any) -> None:
+        if not isinstance(layers, list | tuple) or not layers:
+            raise ValueError(f"`layers` must be a list of layers. Received: layers={layers!r}")
+        for index, layer in enumerate(layers):
+            if not isinstance(layer, keras.layers.Layer):
+                raise ValueError(
+                    f"Entry {index} of `layers` must be a layer, such as "
+                    f"`SyncBatchNormalization()`. Received: {layer!r}"
+                )
+            if _holds_synchronized(layer):
+                warnings.warn(
+                    f"The norm layers inside entry {index} of `layers`, '{layer.name}', send "
+                    "messages of their own. To share one, give `Parallel` the norm layers alone.",
+                    stacklevel=2,
+                )
+        # Each layer casts its input to its own dtype.
+        super().__init__(**kwargs | {"autocast": False})
+        self.layers = list(layers)
+        self.supports_masking = True
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(self._admit(inputs), *args, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        for index, (layer, shape) in enumerate(zip(self.layers, input_shape, strict=True)):
+            if not layer.built:
+                with lists.entry(index), tf.name_scope(layer.name):
+                    models.build(layer, shape)
+        self.built = True
+
+    def call(self, inputs: Sequence[Any], training: Any = None, mask: Any = None) -> list[Any]:
+        return self._dispatch(inputs, training, mask)
+
+    def compute_output_shape(self, input_shape: Any) -> list[Any]:
+        pairs = zip(self.layers, input_shape, strict=True)
+        return [layer.compute_output_shape(shape) for layer, shape in pairs]
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        """Keras 3 would otherwise give each output this layer's dtype."""
+        return [layer.compute_output_spec(x) for layer, x in zip(self.layers, inputs, strict=True)]
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> list[Any]:
+        entries = zip(self.layers, inputs, lists.masks(inputs, mask), strict=True)
+        return [
+            layer.compute_mask(x, own) if layer.supports_masking else None
+            for layer, x, own in entries
+        ]
+
+    def get_config(self) -> dict[str, Any]:
+        """A layer that appears again is saved as the index of its first appearance."""
+        firsts = [self.layers.index(layer) for layer in self.layers]
+        layers = [
+            keras.layers.serialize(self.layers[first]) if first == index else first
+            for index, first in enumerate(firsts)
+        ]
+        return {**super().get_config(), "layers": layers}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Parallel":
+        layers: list[Layer] = []
+        for entry in config["layers"]:
+            if isinstance(entry, int):
+                layers.append(layers[entry])
+            else:
+                # Keras 2's `.h5` loader goes by the class's name alone, which is the stock one.
+                name = entry.get("registered_name") or entry["class_name"]
+                layers.append(keras.layers.deserialize(entry | {"class_name": name}))
+        return cls(**config | {"layers": layers})
+
+    @tf.autograph.experimental.do_not_convert
+    def _admit(self, inputs: Any) -> list[Any]:
+        if not isinstance(inputs, list | tuple) or len(inputs) != len(self.layers):
+            got = f"a list of {len(inputs)}" if isinstance(inputs, list | tuple) else repr(inputs)
+            raise ValueError(
+                f"'{self.name}' needs a list with one input for each of its {len(self.layers)} "
+                f"layers. Received: {got}"
+            )
+        admitted = []
+        for index, (layer, x) in enumerate(zip(self.layers, inputs, strict=True)):
+            with lists.entry(index):
+                if not hasattr(x, "shape") and not lists.is_list(x):
+                    raise ValueError(f"It must be a tensor, or a list of them. Received: {x!r}")
+                admitted.append(layer._admit(x) if isinstance(layer, BatchNormalization) else x)
+        return admitted
+
+    @tf.autograph.experimental.do_not_convert
+    def _dispatch(self, inputs: Sequence[Any], training: Any, mask: Any) -> list[Any]:
+        calls = list(map(Call, self.layers, inputs, lists.masks(inputs, mask)))
+        # For a tensor flag, each branch of the `tf.cond` hands on its own value.
+        off = False if tf.is_tensor(training) else training
+        outputs: list[Any] = modes.choose(
+            training,
+            lambda: _train(calls),
+            lambda: [_alone(i, calls, off) for i in range(len(calls))],
+        )
+        return outputs
+
+
+def message_key(layer: Layer) -> Hashable:
+    """Layers with equal keys can share a message. None for a layer that cannot share one."""
+    plain = (
+        isinstance(layer, BatchNormalization)
+        and type(layer).call is BatchNormalization.call
+        and type(layer).__call__ is BatchNormalization.__call__
+        and layer.activity_regularizer is None
+        and not getattr(layer, "renorm", False)
+    )
+    if plain and layer.synchronized and uses_batch(layer):
+        return route(layer), layer.compute_dtype == "float64"
+    return None
+
+
+def _train(calls: list[Call]) -> list[Any]:
+    outputs: dict[int, Any] = {}
+    sharing: defaultdict[Hashable, dict[int, Call]] = defaultdict(dict)
+    for index, (layer, inputs, mask) in enumerate(calls):
+        if key := message_key(layer):
+            with lists.entry(index):
+                _check_fit(calls[index])
+            cast = tf.nest.map_structure(lambda x, own=layer: _compat.autocast(own, x), inputs)
+            # Without autocast, the input's dtype decides that of the message.
+            wide = tf.nest.flatten(cast)[0].dtype == tf.float64
+            sharing[key, wide][index] = Call(layer, cast, mask)
+        else:
+            outputs[index] = _alone(index, calls, True)
+    for members in sharing.values():
+        together = list(members.values())
+        outputs |= zip(members, together[0].layer._train(together), strict=True)
+    return [outputs[index] for index in range(len(calls))]
+
+
+def _alone(index: int, calls: list[Call], training: Any) -> Any:
+    call = calls[index]
+    masked = any(mask is not None for mask in tf.nest.flatten(call.mask))
+    options = {"training": training} | ({"mask": call.mask} if masked else {})
+    takes = inspect.signature(call.layer.call).parameters
+    with lists.entry(index):
+        return call.layer(call.inputs, **{name: v for name, v in options.items() if name in takes})
+
+
+def _check_fit(call: Call) -> None:
+    """A shared call skips Keras's check of the input, and its own errors would name no entry."""
+    layer, spec = call.layer, tf.nest.flatten(call.layer.input_spec)[0]
+
+    def check(x: Any, mask: Any) -> None:
+        if x.shape.rank != spec.ndim or any(x.shape[a] != n for a, n in spec.axes.items()):
+            raise ValueError(
+                f"'{layer.name}' was built for {math.prod(spec.axes.values())} channels "
+                f"and rank {spec.ndim}: put the inputs in the order of the layers. "
+                f"Received: shape {x.shape}"
+            )
+        if mask is not None and not isinstance(x, tf.RaggedTensor):
+            leading = _compat.propagated(x, mask)
+            align_mask(mask, x, channel_axes(layer.axis, x.shape), leading=leading)
+
+    lists.each(check, call.inputs, call.mask)
+
+
+def _holds_synchronized(layer: Layer) -> bool:
+    return any(
+        getattr(child, "synchronized", False) or _holds_synchronized(child)
+        for child in models.children(layer)
+    )

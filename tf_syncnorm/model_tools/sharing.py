@@ -1,0 +1,44 @@
+"""Finds the layers of a traced step that could share a message."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.layers.parallel import message_key
+
+
+class Sender(NamedTuple):
+    """A forward message, and the layers that send it."""
+
+    layers: Sequence[Layer]
+    message: tf.Tensor
+
+
+def independent(senders: Sequence[Sender]) -> list[list[Layer]]:
+    """Sets of layers whose messages could be one, in the graph that is being traced.
+
+    A tensor's depth is the most messages that lie on any path to it. No path joins two messages
+    of one depth, and all sets can be joined at once without making a circle.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    senders = [sender for sender in senders if sender.message.graph is graph]
+    messages = {sender.message.name for sender in senders}
+    depth: dict[str, int] = {}
+    for op in graph.get_operations():
+        found = [depth.get(x.name, 0) for x in op.inputs]
+        for index, y in enumerate(op.outputs):
+            # The pass ties each call to the one before with this op, to order their gradients.
+            own = found[index] if op.type == "IdentityN" else max(found, default=0)
+            depth[y.name] = own + (y.name in messages)
+    alike: defaultdict[Hashable, list[Sender]] = defaultdict(list)
+    for sender in senders:
+        if key := message_key(sender.layers[0]):
+            alike[depth[sender.message.name], key].append(sender)
+    return [[x for own in each for x in own.layers] for each in alike.values() if len(each) > 1]
+
+
+def counted(names: Sequence[str]) -> list[str]:
+    return [name if n == 1 else f"{name} ({n} calls)" for name, n in Counter(names).items()]
