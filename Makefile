@@ -34,7 +34,7 @@ help:
 	@echo "make test-all     TensorFlow 2.15, 2.19, 2.22 with both Keras generations, and test-tpu"
 	@echo "make lint         ruff and mypy"
 	@echo "make bench        all benchmarks, to docs/benchmarks/ (ARGS='layer models')"
-	@echo "make hardware     the oracle cases and the layer benchmark on this machine's devices"
+	@echo "make hardware     the long form of 'python -m tf_syncnorm check', on this machine's devices"
 	@echo "                  (ARGS=--full adds cuDNN, PyTorch and ResNet-50)"
 	@echo "make soak         10,000 steps on 4 replicas"
 	@echo "make soak-workers 2,000 steps of 50 layers on 2 workers, with a timeout set"
@@ -115,7 +115,7 @@ nccl: $(VENV)/.test
 	$(PIP) "tensorflow==$*.*" -e ".[test]" $(TF_KERAS) $(WITH_$*)
 	touch $@
 
-.venv/tf%/.horovod: .venv/tf%/.test tools/install_horovod.py $(wildcard tools/horovod_patches/*.*)
+.venv/tf%/.horovod: .venv/tf%/.test $(wildcard tf_syncnorm/_commands/install_horovod.py tf_syncnorm/_commands/horovod_patches/*.*)
 	@for tool in cmake c++ mpicxx mpirun; do command -v $$tool >/dev/null || missing=1; done; \
 	if [ -n "$$missing" ]; then \
 	    echo "The Horovod tests need CMake, a C++ compiler and Open MPI."; \

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from importlib import metadata
 
@@ -12,6 +13,7 @@ from packaging.requirements import Requirement
 
 from tests.launch import ROOT
 from tf_syncnorm import _compat
+from tf_syncnorm._commands import install_horovod
 
 pytestmark = [pytest.mark.once, pytest.mark.processes]
 
@@ -85,6 +87,15 @@ def test_the_wheel_is_pure_typed_and_leaves_tensorflow_alone(packages):
     assert all("extra ==" in line for line in lines if line.startswith("Requires-Dist"))
 
 
+def test_both_packages_hold_every_patch_for_horovod(packages):
+    files = install_horovod.PATCHES.glob("*.*")
+    wanted = {f"tf_syncnorm/_commands/horovod_patches/{file.name}" for file in files}
+    assert len(wanted) > 10
+    with zipfile.ZipFile(packages["wheel"]) as wheel, tarfile.open(packages["source"]) as source:
+        assert wanted <= set(wheel.namelist())
+        assert wanted <= {name.partition("/")[2] for name in source.getnames()}
+
+
 @pytest.mark.parametrize("kind", ["wheel", "source", "git"])
 def test_it_installs_and_trains_on_two_replicas(
     packages, tensorflow_alone, tmp_path, monkeypatch, kind
@@ -102,6 +113,10 @@ def test_it_installs_and_trains_on_two_replicas(
     site = next(tmp_path.glob("env/lib/*/site-packages"))
     (site / "tensorflow.pth").write_text(str(tensorflow_alone))
     assert call(python, "-c", TRAIN, cwd=tmp_path).splitlines()[-1] == "[4.0, 5.0]"
+    if kind == "wheel":
+        check = ("-m", "tf_syncnorm", "check", "--only", "rank_2", "--no-benchmark")
+        output = call(python, *check, cwd=tmp_path)
+        assert "CPU:0, CPU:1" in output and "PASSED" in output
 
 
 @pytest.mark.parametrize(

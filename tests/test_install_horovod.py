@@ -1,4 +1,4 @@
-"""The decisions of tools/install_horovod.py, on a made-up machine. Nothing is compiled."""
+"""The decisions of `install-horovod`, on a made-up machine. Nothing is compiled."""
 
 import os
 import shutil
@@ -8,7 +8,9 @@ import zipfile
 
 import pytest
 
-from tools import install_horovod as tool
+from tests.launch import ROOT
+from tf_syncnorm.__main__ import main
+from tf_syncnorm._commands import install_horovod as tool
 
 pytestmark = pytest.mark.once
 
@@ -143,10 +145,11 @@ def run(machine, monkeypatch):
         monkeypatch.setattr(tool, "build", build)
         monkeypatch.setattr(tool, "pip", lambda *arguments: calls.extend(arguments))
         try:
-            tool.main(["--wheels", str(machine / "wheels"), *options])
-        except SystemExit:
-            assert "--force-reinstall" not in calls
-            raise
+            main(["install-horovod", "--wheels", str(machine / "wheels"), *options])
+        except SystemExit as end:
+            if end.code:
+                assert "--force-reinstall" not in calls
+                raise
         return "--force-reinstall" in calls
 
     return run
@@ -168,7 +171,8 @@ def test_a_wheel_that_does_not_load_replaces_nothing(run):
         run("--replace", installed={"tensorflow": ""}, built="raise OSError('undefined symbol')")
 
 
-def test_the_command_starts_outside_the_checkout(tmp_path):
-    script = shutil.copy(tool.__file__, tmp_path)
-    command = [sys.executable, "-I", "-S", script, "--help"]
-    assert "--wheels" in subprocess.run(command, capture_output=True, text=True).stdout
+def test_the_script_starts_where_no_package_is_installed(tmp_path):
+    command = [sys.executable, "-I", "-S", ROOT / "tools/install_horovod.py", "--replace", "--cpu"]
+    done = subprocess.run([*command, "--wheels", "."], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "`pip install tensorflow` first" in done.stderr

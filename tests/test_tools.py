@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+import tf_syncnorm as sn
 from tests import launch
+from tests.helpers import stock_batch_norm
+from tf_syncnorm._commands import clusters, steps
 from tools import check_hardware
 from tools.bench import layer, plots, report
 from tools.bench.__main__ import PARTS
@@ -13,13 +16,19 @@ pytestmark = pytest.mark.once
 
 
 def test_the_hardware_check_passes_and_can_fail(mirrored, capsys, monkeypatch):
-    assert check_hardware.check(mirrored(2), lambda name: name == "even") == []
-    modes = ("tf.function", "unknown sizes", "eager")
-    assert capsys.readouterr().out == "".join(f"{mode}: 1 of 1 cases pass\n" for mode in modes)
+    monkeypatch.setattr(clusters, "local", lambda count: clusters.Cluster(mirrored(count)))
+    monkeypatch.setattr(steps, "modes", lambda _: ["eager"])
 
-    monkeypatch.setattr(check_hardware, "modes", lambda _: {"local": {"synchronized": False}})
-    (failure,) = check_hardware.check(mirrored(2), lambda name: name == "even")
-    assert failure.startswith("FAILED even (local)")
+    def status():
+        with pytest.raises(SystemExit) as end:
+            check_hardware.main(["--only", "rank_2", "--no-benchmark"])
+        return end.value.code
+
+    assert not status()
+    assert capsys.readouterr().out.endswith("eager: 1 of 1 cases pass\n")
+    monkeypatch.setattr(sn, "SyncBatchNormalization", stock_batch_norm)
+    assert status()
+    assert "FAILED rank_2 (eager): replica 0: y is off by" in capsys.readouterr().out
 
 
 def test_the_layer_benchmark_times_each_layer(mirrored):

@@ -24,5 +24,5 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/tf_syncnorm
-          key: horovod-${{ matrix.target }}-${{ hashFiles('Makefile', 'tools/install_horovod.py', 'tools/horovod_patches/*') }}
+          key: horovod-${{ matrix.target }}-${{ hashFiles('Makefile', 'tf_syncnorm/_commands/install_horovod.py', 'tf_syncnorm/_commands/horovod_patches/*') }}
       - run: make ${{ matrix.target }}

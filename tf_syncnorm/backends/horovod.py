@@ -53,7 +53,7 @@ def require() -> Any:
     except ImportError as error:
         raise ImportError(
             "backend='horovod' needs Horovod, built for this TensorFlow. Run "
-            "`python tools/install_horovod.py` in tf_syncnorm's source folder."
+            "`python -m tf_syncnorm install-horovod`."
         ) from error
     if not hvd.is_initialized():
         raise RuntimeError(f"backend='horovod' needs Horovod to be initialised. {_INIT}")

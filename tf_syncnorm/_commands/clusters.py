@@ -1,0 +1,218 @@
+"""Finds the replicas that this process belongs to, and connects to them."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from tf_syncnorm._compat import KERAS_3, keras
+
+# What `horovodrun` sets, over Gloo, Open MPI, and MPICH or Intel MPI.
+_HOROVOD_SIZES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# Named one by one: reports are made public, and variables with the same prefixes hold secrets.
+_SETTINGS = (
+    "CUDA_VISIBLE_DEVICES",
+    "HOROVOD_CYCLE_TIME",
+    "TF_ENABLE_ONEDNN_OPTS",
+    "TF_SYNCNORM_COMPILE",
+    "TF_SYNCNORM_TIMEOUT",
+    "TF_USE_LEGACY_KERAS",
+    "TF_XLA_FLAGS",
+    "XLA_FLAGS",
+)
+
+
+class Cluster:
+    """The replicas of a strategy, which may be one device.
+
+    Attributes:
+        size: The number of replicas, in all processes.
+        ranks: The replicas of this process.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy, name: str | None = None) -> None:
+        self.strategy, self.size = strategy, strategy.num_replicas_in_sync
+        self.name = name or (type(strategy).__name__ if self.size > 1 else "One device")
+        self.tpu = isinstance(strategy, tf.distribute.TPUStrategy)
+        self.ranks: list[int] = []
+        strategy.experimental_distribute_values_from_function(
+            lambda context: self.ranks.append(context.replica_id_in_sync_group)
+        )
+
+    @property
+    def devices(self) -> list[str]:
+        if self.strategy.num_replicas_in_sync > 1:
+            return [device.split("device:")[-1] for device in self.strategy.extended.worker_devices]
+        return ["GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"]
+
+    @property
+    def compiles_steps(self) -> bool:
+        """Whether the layer can run in a step with `jit_compile=True`."""
+        return self.size == 1 or self.devices[0].startswith("GPU")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, which must suit JSON. It does not take the layer's route."""
+        if len(self.ranks) == self.size:
+            return [value]
+        lines = [json.dumps(value), *[""] * (len(self.ranks) - 1)]
+        # As floats, which every collective library can carry.
+        codes = [tf.constant(list(f"{line}\n".encode()), tf.float32) for line in lines]
+        text = self.strategy.gather(spread(self.strategy, codes), 0).numpy().astype(np.uint8)
+        return [json.loads(line) for line in text.tobytes().splitlines() if line]
+
+    def describe(self) -> dict[str, Any]:
+        """This process."""
+        details = map(tf.config.experimental.get_device_details, _gpus())
+        return {
+            "replicas": self.ranks,
+            "devices": self.devices,
+            "gpus": [found.get("device_name", "unknown") for found in details],
+            "cores": os.cpu_count(),
+        }
+
+
+class Horovod(Cluster):
+    def __init__(self, variable: str) -> None:
+        try:
+            import horovod.tensorflow as hvd
+        except (ImportError, tf.errors.NotFoundError) as error:
+            sys.exit(
+                f"{variable} says that this process is a rank of a job, but Horovod does not "
+                f"load: {error}. Run `python -m tf_syncnorm install-horovod`."
+            )
+        hvd.init()
+        if str(hvd.size()) != os.environ[variable]:
+            sys.exit(
+                f"{variable}={os.environ[variable]}, but Horovod connected {hvd.size()} of those "
+                "ranks. Use `horovodrun --gloo`, or put this MPI's `mpicxx` on the PATH and run "
+                "`python -m tf_syncnorm install-horovod --replace`."
+            )
+        if gpus := _gpus():
+            tf.config.set_visible_devices(gpus[hvd.local_rank() % len(gpus)], "GPU")
+            tf.config.experimental.set_memory_growth(_gpus()[0], True)
+        super().__init__(tf.distribute.get_strategy())
+        self.hvd, self.size, self.ranks = hvd, hvd.size(), [hvd.rank()]
+        self.name = f"Horovod over {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
+        if gpus:
+            self.name += f" {'with' if hvd.nccl_built() else 'without'} NCCL"
+
+    @property
+    def compiles_steps(self) -> bool:
+        return False
+
+    def gather(self, value: Any) -> list[Any]:
+        return list(self.hvd.allgather_object(value, name="syncnorm_check"))
+
+
+def find(tpu_name: str | None, replicas: int | None) -> Cluster:
+    """The TPU, else the job that launched this process, else this machine's devices."""
+    if tpu_name is not None:
+        return tpu(tpu_name)
+    launcher = "TF_CONFIG" if _tasks() else next(filter(os.environ.get, _HOROVOD_SIZES), None)
+    if launcher is None:
+        return local(replicas or len(_gpus()) or 2)
+    if replicas:
+        sys.exit(
+            f"--replicas is for a process on its own, and {launcher} makes this one part of a "
+            f"job: drop one of them. Received: --replicas={replicas}"
+        )
+    print(f"Found {launcher}. Waiting for every process to run this command.", file=sys.stderr)
+    return _workers() if launcher == "TF_CONFIG" else Horovod(launcher)
+
+
+def local(replicas: int) -> Cluster:
+    names = devices(replicas)
+    alone = tf.distribute.get_strategy()
+    return Cluster(tf.distribute.MirroredStrategy(names) if replicas > 1 else alone)
+
+
+def tpu(name: str) -> Cluster:
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except Exception as error:
+        raise RuntimeError(
+            f"The TPU {name!r} did not start, for the reason above. On a TPU VM, install "
+            "`tensorflow-tpu` in place of `tensorflow`."
+        ) from error
+    return Cluster(tf.distribute.TPUStrategy(resolver))
+
+
+def devices(count: int) -> list[str]:
+    """`count` GPUs, which may be logical parts of one; or logical CPUs if there is none."""
+    tf.get_logger().setLevel("ERROR")
+    gpus = tf.config.list_physical_devices("GPU")
+    if len(gpus) >= count:
+        for gpu in gpus:  # Other processes may need room too.
+            tf.config.experimental.set_memory_growth(gpu, True)
+    elif not gpus:
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * count
+        )
+    else:
+        query = "nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits"
+        part = tf.config.LogicalDeviceConfiguration(int(subprocess.getoutput(query)) / 4 / count)
+        tf.config.set_logical_device_configuration(gpus[0], [part] * count)
+    return [f"{'GPU' if gpus else 'CPU'}:{i}" for i in range(count)]
+
+
+def spread(strategy: tf.distribute.Strategy, values: list[Any]) -> Any:
+    """One of `values` for each replica of this process."""
+    rest = iter(values)
+    return strategy.experimental_distribute_values_from_function(lambda _: next(rest))
+
+
+def software() -> dict[str, Any]:
+    """The versions, and the environment variables that change what the layers do."""
+    build = tf.sysconfig.get_build_info()
+    versions = {
+        "tf_syncnorm": sn.__version__,
+        "TensorFlow": tf.__version__,
+        "Keras": keras.version() if KERAS_3 else "2",
+        "Horovod": next((d.version for d in metadata.distributions(name="horovod")), None),
+        "CUDA": _gpus() and build.get("cuda_version"),
+        "cuDNN": _gpus() and build.get("cudnn_version"),
+        "Python": platform.python_version(),
+        platform.system(): platform.machine(),
+    }
+    return {
+        "versions": {name: version for name, version in versions.items() if version},
+        "environment": {name: os.environ[name] for name in _SETTINGS if name in os.environ},
+    }
+
+
+def _gpus() -> list[tf.config.PhysicalDevice]:
+    return list(tf.config.get_visible_devices("GPU"))
+
+
+def _tasks() -> list[str]:
+    """The kinds of task in TF_CONFIG's cluster."""
+    config = os.environ.get("TF_CONFIG") or "{}"
+    try:
+        return list(json.loads(config).get("cluster", ()))
+    except (ValueError, AttributeError, TypeError):
+        sys.exit(f"TF_CONFIG must be a JSON object, or unset. Received: TF_CONFIG={config!r}")
+
+
+def _workers() -> Cluster:
+    own = tf.distribute.cluster_resolver.TFConfigClusterResolver().task_type
+    if "ps" in _tasks() or own not in ("chief", "worker"):
+        sys.exit(
+            "Run the check on the chief and the workers, in a cluster with no parameter server. "
+            f"Received: TF_CONFIG with the task type {own!r}, in a cluster of {_tasks()}"
+        )
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        implementation=kinds.NCCL if _gpus() else kinds.AUTO
+    )
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    return Cluster(strategy, "MultiWorkerMirroredStrategy")

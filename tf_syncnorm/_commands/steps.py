@@ -1,0 +1,74 @@
+"""Runs a case forward and backward on a cluster, in each way that a training step can run."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm._commands.cases import Case, cases
+from tf_syncnorm._commands.clusters import Cluster, spread
+from tf_syncnorm._compat import tf_variable
+
+# The compact set runs in the mode that `fit` uses, and only its core in the other modes.
+CORE = {"images", "uneven_images", "last_replica_empty", "mask_far_from_zero", "group_norm"}
+COMPACT = CORE | {"nan", "channels_first", "float16", "bfloat16", "float64", "groups_of_1"}
+
+
+def plan(cluster: Cluster, only: str | None) -> dict[str, list[Case]]:
+    """For each mode, the cases with `only` in their name, or the compact set if it is None."""
+    known = [case for case in cases(cluster.size) if not (cluster.tpu and case.dtype == "float64")]
+    if only is None:
+        first, *rest = modes(cluster)
+        names = {first: COMPACT} | dict.fromkeys(rest, CORE)
+        return {mode: [case for case in known if case.name in names[mode]] for mode in names}
+    if chosen := [case for case in known if only in case.name]:
+        return dict.fromkeys(modes(cluster), chosen)
+    listed = ", ".join(case.name for case in known)
+    sys.exit(f"--only matches no case. There are: {listed}. Received: --only={only!r}")
+
+
+def modes(cluster: Cluster) -> list[str]:
+    if cluster.tpu:  # Its step is always compiled, and uneven shards are padded.
+        return ["tf.function"]
+    compiled = ["jit_compile"] if cluster.compiles_steps else []
+    return ["unknown batch", "unknown sizes", "tf.function", "eager", *compiled]
+
+
+def train(layer: Any, x: tf.Tensor, dy: tf.Tensor, mask: Any = None) -> dict[str, tf.Tensor]:
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x, training=True, mask=mask)
+    dx, dgamma, dbeta = tape.gradient(y, [x, *layer.trainable_weights], dy)
+    return {"y": y, "dx": dx, "dgamma": dgamma, "dbeta": dbeta}
+
+
+def faults(cluster: Cluster, case: Case, mode: str) -> Iterator[str]:
+    """One line for each replica of this process that gives a wrong value."""
+    strategy = cluster.strategy
+    with strategy.scope():
+        layer = case.layer()
+
+    @tf.autograph.experimental.do_not_convert
+    def step(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        x, dy, *mask = map(tf.identity, inputs)
+        if mode.startswith("unknown"):
+            shape = [None, *x.shape[1:]] if mode == "unknown batch" else case.hidden_shape()
+            x, dy = (tf.compat.v1.placeholder_with_default(t, shape) for t in (x, dy))
+        return train(layer, x, dy, *mask)
+
+    def run(inputs: Any) -> Any:
+        replica = tf.function(step, jit_compile=True) if mode == "jit_compile" else step
+        return strategy.run(replica, inputs)
+
+    inputs = spread(strategy, [case.inputs(rank) for rank in cluster.ranks])
+    results = (run if mode == "eager" else tf.function(run, autograph=False))(inputs)
+    moving = {
+        name: tf_variable(getattr(layer, name))
+        for name in ("moving_mean", "moving_variance")
+        if name in case.expected[0]
+    }
+    own = strategy.experimental_local_results(results | moving)
+    for rank, result in zip(cluster.ranks, own, strict=True):
+        if found := case.faults(rank, {name: value.numpy() for name, value in result.items()}):
+            yield f"replica {rank}: {', '.join(found)}"
