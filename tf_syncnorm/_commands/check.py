@@ -98,7 +98,7 @@ def _run(arguments: argparse.Namespace, report: Report) -> int:
     report.begin("finishing")
     verdict = "PASSED: every value is right." if ok else "FAILED: some values are wrong."
     report.say()
-    print(verdict, flush=True)
+    print(f"{verdict}\n", end="", flush=True)
     # A launcher ends all processes when one fails, so none leaves before the report is out.
     cluster.gather(None)
     return int(not ok)

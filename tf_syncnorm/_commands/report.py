@@ -15,7 +15,7 @@ class Report:
 
     def say(self, line: str = "") -> None:
         if self.first:
-            print(line, flush=True)
+            print(f"{line}\n", end="", flush=True)  # `mpirun` tags each write with its rank.
 
     def begin(self, stage: str) -> None:
         """Unless another stage begins in time, prints the stacks and exits with status 1."""
