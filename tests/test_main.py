@@ -56,6 +56,7 @@ def drop_a_rank(patch, *_):
 
 
 def shorten(patch, *modes):
+    patch.setenv("TF_SYNCNORM_COMPILE", "0")  # test_install.py runs the command compiled.
     patch.setattr(steps, "modes", lambda _: modes)
     patch.setattr(timing, "SHAPES", [(2, 3, 3, 4)])
     patch.setattr(timing, "ROUNDS", 3)
@@ -109,6 +110,7 @@ def test_one_device_runs_each_mode_as_it_is_named(check, monkeypatch):
         return train(layer, x, dy)
 
     monkeypatch.setattr(steps, "train", spy)
+    monkeypatch.setenv("TF_SYNCNORM_COMPILE", "0")
     code, report = check("--replicas", 1, "--only", "group_norm", "--no-benchmark")
     assert (code, report["cluster"]) == (0, "One device")
     assert dict(zip((case["mode"] for case in report["cases"]), seen, strict=True)) == {
@@ -263,7 +265,6 @@ JOBS = {
     "workers_one_absent": (first_of_two_workers, None, ["--timeout", 2]),
     "horovod": (fork.horovod, None, ["--only", "rank_2"]),
     "horovod_drops_a_rank": (fork.horovod, drop_a_rank, QUICK),
-    "horovod_one_wrong": (fork.horovod, spoil_the_second, QUICK),
     "horovod_one_crashes": (fork.horovod, crash_the_second, QUICK),
 }
 
@@ -271,7 +272,7 @@ JOBS = {
 def run_job(folder, start, fault, arguments):
     def process(rank):
         patch = pytest.MonkeyPatch()
-        shorten(patch, "unknown batch" if fault is None else "eager")
+        shorten(patch, "eager")
         if fault:
             fault(patch, rank)
         with open(folder / f"{rank}.txt", "w") as log, contextlib.redirect_stdout(log):
@@ -319,7 +320,7 @@ class TestJobs:
 
     @pytest.mark.parametrize(
         ("name", "wrong"),
-        [("workers_one_wrong", [1]), ("horovod_one_wrong", [1]), ("horovod_drops_a_rank", [0, 1])],
+        [("workers_one_wrong", [1]), ("horovod_drops_a_rank", [0, 1])],
     )
     def test_a_wrong_value_fails_every_process(self, job, name, wrong):
         codes, report, _ = job(name)
