@@ -10,6 +10,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tests import random_models
 from tests.cases import assert_close, find
 from tests.helpers import keras
 from tests.workers import checks, fork
+from tf_syncnorm._compat import collectives
 from tf_syncnorm.backends import watchdog
 
 MODES = {"eager": checks.eager, "function": functools.partial(tf.function, autograph=False)}
@@ -208,6 +210,72 @@ def ranks_that_share_nothing_are_told_once(world):
     assert ["one of 2" in str(warning.message) for warning in caught] == [True]
 
 
+class Steps:
+    """Traces of one layer's step, whose runs check their results and count their new keys."""
+
+    def __init__(self, world):
+        self.world, self.case, self.seen, self.new = world, find("even"), set(), []
+        with world.strategy.scope():
+            self.layer = self.case.layer()
+
+    def trace(self, *cuts):
+        """Three passes of two messages. Each of `cuts` starts a `strategy.run` before that pass."""
+        keys, all_sum = [], collectives.all_sum
+
+        def noting(context, tensor, key):
+            keys.append(key)
+            return all_sum(context, tensor, key)
+
+        @tf.autograph.experimental.do_not_convert
+        def passes(count, x, dy):
+            dxs = []
+            for _ in range(count):
+                dxs.append(checks.step(self.layer, x, dy)["dx"])
+                with tf.control_dependencies([tf.debugging.check_numerics(dxs[-1], "dx")]):
+                    x = tf.identity(x)
+            return dxs
+
+        def step(*inputs):
+            counts = np.diff([0, *cuts, 3]).tolist()
+            return [self.world.strategy.run(passes, (n, *inputs)) for n in counts], keys
+
+        with mock.patch.object(collectives, "all_sum", noting):
+            return MODES["function"](step).get_concrete_function(*self.case.inputs(self.world.rank))
+
+    def run(self, trace, factor=1):
+        scale = factor * (1 + len(self.new))
+        case = dataclasses.replace(self.case, xs=[x * scale for x in self.case.xs])
+        dxs, keys = trace(*case.inputs(self.world.rank))
+        self.new.append(len({int(key) for key in keys} - self.seen))
+        self.seen.update(map(int, keys))
+        for dx in tf.nest.flatten(dxs):
+            assert_close({"dx": dx}, {"dx": case.expected()[self.world.rank]["dx"]})
+
+
+def a_step_takes_one_new_key_once_all_workers_have_run_it_together(world):
+    """TensorFlow keeps a record of each key for ever."""
+    steps = Steps(world)
+    usual = steps.trace()
+    # As for a short last batch, one worker traces again, and later returns to the first trace.
+    other = steps.trace() if world.rank else usual
+    for trace in (usual, usual, usual, other, other, usual, usual):
+        steps.run(trace)
+    # A step that fails may leave a request behind under any of its keys.
+    with pytest.raises(tf.errors.InvalidArgumentError, match="NaN"):
+        steps.run(usual, np.nan)
+    for _ in range(2):
+        steps.run(usual)
+    assert steps.new == [6, 1, 1, 6, 1, 6, 1, 6, 1]
+
+
+def workers_that_divide_a_step_differently_reuse_no_key(world):
+    steps = Steps(world)
+    trace = steps.trace(1) if world.rank else steps.trace()
+    for _ in range(3):
+        steps.run(trace)
+    assert steps.new == [6, 6, 6]
+
+
 def start(folder, engine, rank):
     world = checks.World(folder / engine, rank, 2)
     world.folder.mkdir(exist_ok=True)
@@ -226,6 +294,10 @@ def jobs(engine):
     if engine == "horovod":
         first |= WITHOUT_A_STRATEGY | checks.named(ranks_that_share_nothing_are_told_once)
         return [first | REFUSED | UNEQUAL]
+    first |= checks.named(
+        a_step_takes_one_new_key_once_all_workers_have_run_it_together,
+        workers_that_divide_a_step_differently_reuse_no_key,
+    )
     eager = {name: check for name, check in REFUSED.items() if name.endswith("eager")}
     return [first | eager | UNEQUAL, *({n: c} for n, c in REFUSED.items() if n not in eager)]
 

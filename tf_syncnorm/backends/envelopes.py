@@ -14,9 +14,13 @@ from tf_syncnorm.core import islands
 from tf_syncnorm.core.context import Context
 
 BASE = 1024
-# A header is 1, to count the senders; two digits for each mark; and the ticket.
-SIZE = 1 + 2 * len(Marks._fields) + 2
-_CALL, _SAMPLE = SIZE - 2, SIZE - 1
+# A header is 1, to count the senders; two digits for each mark; the ticket; and room for a claim
+# to earlier instance keys, which is checked where it is made.
+_CALL = 1 + 2 * len(Marks._fields)
+_SAMPLE = _CALL + 1
+CLAIM = slice(_SAMPLE + 1, _SAMPLE + 5)
+SIZE = CLAIM.stop
+_NO_CLAIM = [0] * (CLAIM.stop - CLAIM.start)
 
 _calls = itertools.count()
 
@@ -51,10 +55,15 @@ class Envelopes:
         hashes = made, *(digest(mark, direction) for mark in own)
         values = [1, *(digit for mark in hashes for digit in divmod(mark % BASE**2, BASE))]
         if direction == 0:
-            return (tf.constant([*values, self.call, 0], dtype),)
+            return (tf.constant([*values, self.call, 0, *_NO_CLAIM], dtype),)
         if direction == 1:
             return tf.constant(values, dtype), self.ticket
-        return (tf.constant([*values, 0, 0], dtype),)  # The ticket's graph may be out of reach.
+        # The ticket's graph may be out of reach.
+        return (tf.constant([*values, 0, 0, *_NO_CLAIM], dtype),)
+
+
+def with_claim(sealed: tf.Tensor, claim: tf.Tensor) -> tf.Tensor:
+    return tf.concat([sealed[: CLAIM.start], claim, sealed[CLAIM.stop :]], 0)
 
 
 def _check(
@@ -74,7 +83,7 @@ def _check(
         matched &= equal[_CALL] & (error <= 1e-3 * tf.abs(expected[_SAMPLE]))
     sample = tf.reduce_sum(tf.abs(message))
     sample = tf.where(sample < 1e30, sample, tf.zeros_like(sample))
-    ticket = tf.cast(tf.stack([sums[_CALL] % BASE, sample]), backward)
+    ticket = tf.cast(tf.stack([sums[_CALL] % BASE, sample, *_NO_CLAIM]), backward)
     # 0 / 0, because a constant NaN would trip `enable_check_numerics`.
     one = tf.cast(matched, total.dtype)
     return message * one / one, matched, ticket

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import replica_threads, tracing
+from tf_syncnorm._compat import collectives, replica_threads, tracing
+from tf_syncnorm.backends import instance_keys
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.processes import Processes
 from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, Number
@@ -39,9 +40,8 @@ class StrategyReplicas(Processes):
 
     def __init__(self, caller: Caller, per_group: int | None, context: Any) -> None:
         self.context, self.call, self._inner_sum = context, object(), None
-        inner = tf.inside_function() and not (replica_threads.can_meet() or tracing.in_xla())
-        if inner and spans_processes(context.strategy):
-            self._inner_sum = replica_threads.summing_in_inner_graphs(context)
+        if _traced_for_workers(context.strategy) and not replica_threads.can_meet():
+            self._inner_sum = collectives.summing_in_inner_graphs(context)
         super().__init__(caller, per_group)
 
     @property
@@ -83,6 +83,10 @@ class StrategyReplicas(Processes):
     def send(self, sealed: tf.Tensor, direction: int) -> tf.Tensor:
         if self._inner_sum:
             return self._inner_sum(sealed)
+        keys_are_drawn = tf.compat.v1.executing_eagerly_outside_functions()
+        if keys_are_drawn and _traced_for_workers(self.context.strategy):
+            self.meet(sealed, direction)
+            return instance_keys.all_sum(self.context, sealed)
         with self._meeting():
             return self.context.all_reduce(tf.distribute.ReduceOp.SUM, sealed)
 
@@ -136,6 +140,10 @@ class _Arrival:
 
 def _collect(strategy: tf.distribute.Strategy, arrival: Any) -> Any:
     return strategy.experimental_local_results(arrival)
+
+
+def _traced_for_workers(strategy: tf.distribute.Strategy) -> bool:
+    return bool(tf.inside_function()) and not tracing.in_xla() and spans_processes(strategy)
 
 
 def spans_processes(strategy: tf.distribute.Strategy) -> bool:
