@@ -22,7 +22,7 @@ from tests.cases import assert_close, find
 from tests.helpers import keras
 from tests.workers import checks, fork
 from tf_syncnorm._compat import collectives
-from tf_syncnorm.backends import watchdog
+from tf_syncnorm.backends import watchdog, worker_groups
 
 MODES = {"eager": checks.eager, "function": functools.partial(tf.function, autograph=False)}
 REFUSAL = (RuntimeError, tf.errors.InvalidArgumentError)
@@ -276,6 +276,39 @@ def workers_that_divide_a_step_differently_reuse_no_key(world):
     assert steps.new == [6, 6, 6]
 
 
+def groups_move_all_statistics_at_once_and_hold_up_no_later_all_reduce(world):
+    """Three layers differ in width and momentum, and the first is called again."""
+    momenta, calls, rng = (0.5, 0.25, 0.9), (0, 1, 2, 0), np.random.default_rng(0)
+    xs = [rng.normal(i, 1 + i, (2, 5, 2 + layer)).astype("f4") for i, layer in enumerate(calls)]
+    with world.strategy.scope():
+        layers = [sn.SyncBatchNormalization(momentum=m, replicas_per_group=1) for m in momenta]
+        for layer, x in zip(layers, xs, strict=False):
+            layer.build(x.shape[1:])
+
+    def replica(rank):
+        for layer, x in zip(calls, xs, strict=True):
+            layers[layer](tf.constant(x[rank]), training=True)
+        worker_groups.settle()
+        return tf.distribute.get_replica_context().all_reduce("sum", tf.constant([1.0]))
+
+    traces = []
+
+    def traced(function):
+        traces.append(MODES["function"](function).get_concrete_function())
+        return traces[0]
+
+    world.on_replicas(replica, traced)
+    for index, (layer, momentum) in enumerate(zip(layers, momenta, strict=True)):
+        moving = np.array([[0.0], [1.0]])
+        for x in (x.astype("f8") for own, x in zip(calls, xs, strict=True) if own == index):
+            moving = momentum * moving + (1 - momentum) * np.mean([x.mean(1), x.var(1)], 1)
+        assert_close({0: layer.get_weights()[2:]}, {0: moving})
+    ops = traces[0].graph.get_operations()
+    assert sum("_from_stack" in str(op.node_def.attr.get("f")) for op in ops) == 2
+    average, later = (op for op in ops if op.type == "CollectiveReduceV2")
+    assert average not in later.control_inputs
+
+
 def start(folder, engine, rank):
     world = checks.World(folder / engine, rank, 2)
     world.folder.mkdir(exist_ok=True)
@@ -297,6 +330,7 @@ def jobs(engine):
     first |= checks.named(
         a_step_takes_one_new_key_once_all_workers_have_run_it_together,
         workers_that_divide_a_step_differently_reuse_no_key,
+        groups_move_all_statistics_at_once_and_hold_up_no_later_all_reduce,
     )
     eager = {name: check for name, check in REFUSED.items() if name.endswith("eager")}
     return [first | eager | UNEQUAL, *({n: c} for n, c in REFUSED.items() if n not in eager)]

@@ -27,6 +27,15 @@ def all_sum(
     return own.all_reduce(tensor)
 
 
+def all_sum_aside(context: Any, tensor: tf.Tensor) -> tf.Tensor:
+    """An all-reduce that later ones do not wait for, unless NCCL needs them all in one order."""
+    launcher, token = _launcher(context), None
+    if launcher._options.implementation.name != "NCCL":
+        # With no token at all, a function would make each replica wait for the one before it.
+        token = zeros(1, launcher._device)
+    return all_sum(context, tensor, next_key(context), token)
+
+
 def summing_in_inner_graphs(context: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     """An all-reduce for the current inner graph, and for the graphs of its gradient."""
     # A gradient's graph can reach a resource only through the graph that it differentiates.
@@ -42,9 +51,9 @@ def summing_in_inner_graphs(context: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     return inner_sum
 
 
-def host_zeros(size: int) -> tf.Tensor:
+def zeros(size: int, device: str) -> tf.Tensor:
     """The handle of an int64 variable that no strategy, layer or `tf.function` knows of."""
-    with tracing.outside_everything(), tf.device("CPU:0"):
+    with tracing.outside_everything(), tf.device(device):
         return resource_variable_ops.ResourceVariable(tf.zeros(size, tf.int64), False).handle
 
 

@@ -40,7 +40,7 @@ class _Run:
 
     def __init__(self, context: tf.distribute.ReplicaContext, sealed: tf.Tensor, key: tf.Tensor):
         # The first key of the last run and a checksum of the rest, or zeros if it did not finish.
-        self._context, self._note = context, collectives.host_zeros(2)
+        self._context, self._note = context, collectives.zeros(2, "CPU:0")
         with tf.device("CPU:0"):
             note = tf.raw_ops.ReadVariableOp(resource=self._note, dtype=tf.int64)
             with tf.control_dependencies([self._write(tf.zeros(2, tf.int64), [note])]):

@@ -59,9 +59,7 @@ class StrategyReplicas(Processes):
             return super().add(message, direction, context)
         parts = self.meet(message, direction)
         if shares_memory(strategy):
-            # A ring would cost more than a small layer. `add_n` may change its order of
-            # addition from one replica to the next, and so their last bits.
-            return tf.reduce_sum(tf.stack(parts), 0)
+            return added(parts)  # A ring would cost more than a small layer.
         return self.send(message, direction)
 
     def check_surroundings(self) -> None:
@@ -86,9 +84,13 @@ class StrategyReplicas(Processes):
         keys_are_drawn = tf.compat.v1.executing_eagerly_outside_functions()
         if keys_are_drawn and _traced_for_workers(self.context.strategy):
             self.meet(sealed, direction)
-            return instance_keys.all_sum(self.context, sealed)
+            return self.launch(sealed)
         with self._meeting():
             return self.context.all_reduce(tf.distribute.ReduceOp.SUM, sealed)
+
+    def launch(self, sealed: tf.Tensor) -> tf.Tensor:
+        """The all-reduce between workers, in the replica's own graph."""
+        return instance_keys.all_sum(self.context, sealed)
 
     def meet(self, message: tf.Tensor, direction: int) -> list[tf.Tensor]:
         """The messages of this process's replicas, checked to come from this very call."""
@@ -140,6 +142,13 @@ class _Arrival:
 
 def _collect(strategy: tf.distribute.Strategy, arrival: Any) -> Any:
     return strategy.experimental_local_results(arrival)
+
+
+def added(parts: list[tf.Tensor]) -> tf.Tensor:
+    """Unlike `add_n`, whose order of addition may vary, this gives each replica the same bits."""
+    if len(parts) > 2:
+        return tf.reduce_sum(tf.stack(parts), 0)
+    return parts[0] + parts[1] if len(parts) == 2 else parts[0]
 
 
 def _traced_for_workers(strategy: tf.distribute.Strategy) -> bool:

@@ -6,17 +6,20 @@ and one all-reduce then averages them all. Neither pass waits for it.
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import replica_threads, tracing
+from tf_syncnorm._compat import collectives, replica_threads, tracing
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.replicas import Number
-from tf_syncnorm.backends.strategy import StrategyReplicas, spans_processes
+from tf_syncnorm.backends.strategy import StrategyReplicas, added, spans_processes
 from tf_syncnorm.core import statistics
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.statistics import Moments
+
+# Takes several targets, and their averages as one stack with a column for each channel.
+Update = Callable[[Context, list[Any], tf.Tensor], None]
 
 
 def fits(strategy: tf.distribute.Strategy, per_group: int | None) -> bool:
@@ -33,7 +36,8 @@ def possible_here() -> bool:
 class _Waiting(NamedTuple):
     caller: Caller
     moments: tf.Tensor
-    update: Callable[[tf.Tensor], None]
+    update: Update
+    target: Any
     context: Context
 
 
@@ -65,16 +69,22 @@ class WorkerGroup(StrategyReplicas):
         if direction and not tf.executing_eagerly():
             # In a graph, the all-reduce can run beside the backward pass.
             settle()
-        return parts[0] if self._size == 1 else tf.reduce_sum(tf.stack(parts), 0)
+        return added(parts)
 
     def when_averaged(
-        self, moments: tf.Tensor, update: Callable[[tf.Tensor], None], context: Context
+        self, moments: tf.Tensor, update: Update, target: Any, context: Context
     ) -> None:
-        """Calls `update` with the average of all groups' `moments` before the step ends."""
+        """Hands `update` the average of all groups' `moments` before the step ends."""
         vars(_replica).setdefault("waiting", []).append(
-            _Waiting(self.caller, moments, update, context)
+            _Waiting(self.caller, moments, update, target, context)
         )
         replica_threads.on_return(settle)
+
+
+class _Everyone(StrategyReplicas):
+    def launch(self, sealed: tf.Tensor) -> tf.Tensor:
+        # On a slow network it outlasts the backward pass, and would hold up the gradients.
+        return collectives.all_sum_aside(self.context, sealed)
 
 
 def settle(only_for: object = None) -> None:
@@ -86,22 +96,22 @@ def settle(only_for: object = None) -> None:
         return
     _replica.waiting = []
     with tracing.unrecorded():
-        for dtype in dict.fromkeys(w.moments.dtype for w in waiting):
-            _average([w for w in waiting if w.moments.dtype == dtype])
+        for kind in dict.fromkeys((w.moments.dtype, w.update) for w in waiting):
+            _average([w for w in waiting if (w.moments.dtype, w.update) == kind])
 
 
 def _average(waiting: list[_Waiting]) -> None:
-    widths, first = [w.moments.shape.num_elements() // 4 for w in waiting], waiting[0]
+    stacks = (w.moments for w in waiting)
+    joined = tf.concat([s if s.shape.rank == 2 else tf.reshape(s, [4, -1]) for s in stacks], 1)
+    first = waiting[0]
     name = f"{first.caller.name} and the other moving statistics"
     members = Caller.joint([w.caller for w in waiting]).members
-    caller = Caller(name, (*members, "moving statistics"), tf.float32, sum(widths))
-    everyone = StrategyReplicas(caller, None, tf.distribute.get_replica_context())
+    caller = Caller(name, (*members, "moving statistics"), tf.float32, joined.shape[1])
+    everyone = _Everyone(caller, None, tf.distribute.get_replica_context())
 
     def add(stack: tf.Tensor) -> tf.Tensor:
         return tf.reshape(everyone.merge(tf.reshape(stack, [-1]), first.context), stack.shape)
 
     # Each group counts k times over, which leaves the average as it is.
-    joined = tf.concat([tf.reshape(w.moments, [4, -1]) for w in waiting], 1)
-    averages = tf.split(tf.stack(statistics.average(Moments.unstack(joined), add)), widths, 1)
-    for entry, average in zip(waiting, averages, strict=True):
-        entry.update(average)
+    average = tf.stack(statistics.average(Moments.unstack(joined), add))
+    first.update(first.context, [w.target for w in waiting], average)

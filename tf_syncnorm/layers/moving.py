@@ -1,9 +1,11 @@
 """The moving statistics. As a rule, the pass works out their new values inside its kernel."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm.backends.worker_groups import WorkerGroup
@@ -29,8 +31,9 @@ class Tracker(NamedTuple):
     def write(self, writes: list[Any], values: Sequence[tf.Tensor]) -> None:
         writes += [weight.assign(value) for weight, value in zip(self.weights, values, strict=True)]
 
-    def update(self, context: Context, moments: tf.Tensor) -> None:
-        self.write([], islands.run(context, _from_stack, self.follow, moments, self.read()))
+    @property
+    def width(self) -> int:
+        return math.prod(self.weights[0].shape)
 
 
 def mean_and_variance(layer: Any) -> Tracker:
@@ -45,7 +48,7 @@ def track(
     if isinstance(batch, WorkerGroup):
         results = passes.run(norms, batch, context)
         for found, tracker in zip(results, trackers, strict=True):
-            batch.when_averaged(found.moments, functools.partial(tracker.update, context), context)
+            batch.when_averaged(found.moments, _update_all, tracker, context)
         return results
     writes: list[Any] = []
     norms = [
@@ -58,6 +61,46 @@ def track(
     # A session runs only what its results need.
     with tf.control_dependencies(writes):
         return [found._replace(ys=[*map(tf.identity, found.ys)]) for found in results]
+
+
+def _update_all(context: Context, trackers: list[Tracker], moments: tf.Tensor) -> None:
+    """`moments` has a column for each channel of each tracker. One kernel serves many layers."""
+    runs: list[list[Tracker]] = []
+    for tracker in trackers:
+        if not runs or not _can_join(tracker, runs[-1]):
+            runs.append([])
+        runs[-1].append(tracker)
+    stacks = tf.split(moments, [sum(own.width for own in run) for run in runs], 1)
+    for run, stack in zip(runs, stacks, strict=True):
+        _update_together(context, run, stack)
+
+
+def _can_join(tracker: Tracker, run: list[Tracker]) -> bool:
+    """A layer's second update starts from its first, so the two cannot share a kernel."""
+
+    def kind(own: Tracker) -> Any:
+        return own.follow, [t.dtype for t in (*own.settings, *own.weights)]
+
+    taken = {id(weight) for own in run for weight in own.weights}
+    return kind(tracker) == kind(run[0]) and taken.isdisjoint(map(id, tracker.weights))
+
+
+def _update_together(context: Context, run: list[Tracker], moments: tf.Tensor) -> None:
+    widths, count = [own.width for own in run], len(run[0].settings)
+    owners = np.repeat(np.arange(len(run)), widths)
+    columns = list(zip(*(own.read() for own in run), strict=True))
+    state = (
+        *(tf.gather([_shaped(t, []) for t in setting], owners) for setting in columns[:count]),
+        *(tf.concat([tf.reshape(t, [-1]) for t in weight], 0) for weight in columns[count:]),
+    )
+    moved = islands.run(context, _from_stack, run[0].follow, moments, state)
+    for own, *values in zip(run, *(tf.split(value, widths) for value in moved), strict=True):
+        own.write([], [_shaped(value, own.weights[0].shape) for value in values])
+
+
+def _shaped(value: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+    """Grappler cannot see the shapes that an island returns, so it would keep every reshape."""
+    return value if value.shape == shape else tf.reshape(value, shape)
 
 
 def _from_stack(follow: Follow, stack: tf.Tensor, state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
