@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_syncnorm._compat import gradients, tracing
+from tests.helpers import keras
+from tf_syncnorm._compat import exporters, gradients, tracing
 
 pytestmark = pytest.mark.once
 
@@ -52,6 +53,29 @@ def test_a_situation_is_recognised(question, situation):
     tf.function(ask)()
     situation(ask)
     assert (answers[0], answers[-1]) == (False, True)
+
+
+@pytest.mark.parametrize("how", ["keras", "saved_model", "by_hand"])
+def test_an_exporter_is_recognised(how, tmp_path):
+    answers = set()
+
+    def ask(x):
+        with tf.GradientTape():
+            taped = exporters.may_take_graph(), exporters.serving()
+        answers.add((exporters.at_work(), exporters.serving(), *taped))
+        return x
+
+    holder = tf.Module()
+    holder.run = tf.function(ask, [tf.TensorSpec([1])])
+    if how == "keras":
+        archive = keras.export.ExportArchive()
+        archive.add_endpoint("serve", ask, [tf.TensorSpec([1])])
+        archive.write_out(str(tmp_path))
+    elif how == "saved_model":
+        tf.saved_model.save(holder, str(tmp_path))
+    else:
+        holder.run.get_concrete_function()
+    assert answers == {(how != "by_hand", how == "keras", how != "by_hand", False)}
 
 
 @pytest.mark.parametrize("how", ["eager", "tape_in_graph", "tape_around_graph"])

@@ -82,6 +82,25 @@ def test_matches_the_stock_layer(options):
     assert_close(ours, {key: value.numpy() for key, value in stock.items()})
 
 
+def test_inference_on_a_large_image_does_not_drift():
+    x = np.random.default_rng(0).normal(3, 2, (1, 512, 512, 4)).astype("f4")
+    grouped = x.astype("f8").reshape(-1, 2, 2)
+    mean, variance = grouped.mean((0, 2), keepdims=True), grouped.var((0, 2), keepdims=True)
+    layer = sn.GroupNormalization(2)
+    layer.build(x.shape)
+    expected = ((grouped - mean) / np.sqrt(variance + 1e-3)).reshape(x.shape)
+    np.testing.assert_allclose(tf.function(lambda x: layer(x))(x), expected, rtol=0, atol=1e-5)
+
+
+def test_the_stock_layers_arguments_can_be_given_by_position():
+    given = 2, 1, 0.1, False, True, "ones", "zeros", "l1", "l2", "non_neg", "unit_norm"
+    ours, stock = (
+        kind(*given, name="norm").get_config()
+        for kind in (sn.GroupNormalization, keras.layers.GroupNormalization)
+    )
+    assert ours == stock | {"channels_per_group": None}
+
+
 def test_channels_per_group_sets_the_number_of_groups():
     x = tf.random.stateless_normal((2, 3, 12), (0, 0))
     by_size = sn.GroupNormalization(channels_per_group=4)

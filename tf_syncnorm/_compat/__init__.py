@@ -131,11 +131,6 @@ def building() -> bool:
     return not tf.executing_eagerly() and "scratch_graph" in getattr(graph, "name", "")
 
 
-def exporting() -> bool:
-    """Whether Keras 2 is tracing a layer into a SavedModel."""
-    return not KERAS_3 and bool(_call_context().saving)
-
-
 def _call_context() -> Any:
     engine = inspect.getmodule(keras.layers.Layer)
     return engine.base_layer_utils.call_context()  # type: ignore[union-attr]

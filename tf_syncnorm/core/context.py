@@ -22,7 +22,7 @@ class Context:
         xla: XLA compiles the kernels, as islands or as part of the caller's whole step.
         islands: Each kernel is a compiled function of its own.
         cpu: The islands run on a CPU.
-        portable: The kernels keep to the ops that TFLite has.
+        portable: The kernels add no float64 of their own, which a TPU lacks.
     """
 
     xla: bool = False
@@ -45,7 +45,7 @@ class Context:
 
 
 def current(portable: bool = False) -> Context:
-    """The context of the caller. `portable` says that its graph may go to an exporter."""
+    """The context of the caller. `portable` rules out islands and float64."""
     wanted = _switched_on()
     if tracing.vectorizing():  # Neither an island nor a fence can be vectorised.
         return Context(portable=portable or tracing.in_xla())

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import _compat, arguments, backends, lists
-from tf_syncnorm._compat import keras
+from tf_syncnorm._compat import keras, toolkit
 from tf_syncnorm.backends.identity import Identity
 from tf_syncnorm.inputs import as_rows, channel_axes, with_dense_channels
 from tf_syncnorm.layers import modes
@@ -232,11 +232,15 @@ class BatchNormalization(keras.layers.BatchNormalization):
         def train() -> Any:
             return self._train([Call(self, inputs, mask)])[0]
 
+        training = toolkit.training_flag(self, training)
         return modes.choose(training if uses_batch(self) else False, train, infer_all)
 
     def _train(self, calls: Sequence[Call]) -> list[Any]:
         """Trains this layer and any that share its message. The model tools replace it."""
         return modes.train(calls)
+
+
+toolkit.introduce(BatchNormalization)
 
 
 def _check_stock_arguments(kwargs: dict[str, Any]) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import _compat, arguments
-from tf_syncnorm._compat import keras, tracing
-from tf_syncnorm.core import context, passes, statistics
+from tf_syncnorm._compat import exporters, keras, toolkit
+from tf_syncnorm.core import context, passes, plain, statistics
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.statistics import Axes, Codec, Moments
 from tf_syncnorm.inputs import align_mask, as_samples, channel_axes, floating, with_dense_channels
@@ -15,18 +15,42 @@ from tf_syncnorm.inputs import align_mask, as_samples, channel_axes, floating, w
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
 class GroupNormalization(keras.layers.GroupNormalization):
-    """Normalises each sample on its own, over groups of channels. It runs no collective.
+    """Normalises each sample on its own, over groups of channels.
+
+    The result depends on neither the batch size nor the number of replicas, so the layer runs
+    no collective. It has the weights of `keras.layers.GroupNormalization`.
+
+    Args:
+        groups: The number of groups, which must divide the channels, or -1 for one channel in
+            each. 32 if neither this nor `channels_per_group` is given.
+        axis: The channel axis: -1 for channels last, 1 for channels first.
+        epsilon: A small positive number that is added to the variance.
+        center: Whether to add the learned offset `beta`.
+        scale: Whether to multiply by the learned factor `gamma`.
+        beta_initializer: The initializer of `beta`.
+        gamma_initializer: The initializer of `gamma`.
+        beta_regularizer: An optional regularizer of `beta`.
+        gamma_regularizer: An optional regularizer of `gamma`.
+        beta_constraint: An optional constraint on `beta`.
+        gamma_constraint: An optional constraint on `gamma`.
+        *args: Any further positional arguments of the installed Keras's layer.
+        channels_per_group: The size of each group, in place of their number.
+        **kwargs: The arguments of every Keras layer, such as `name` and `dtype`.
+
+    Call arguments:
+        inputs: A dense or ragged tensor of rank 2 or more.
+        mask: Booleans that are false for the elements to leave out of the statistics, with
+            or without the channel axis. On Keras 2, a mask of numbers holds weights.
+        training: Has no effect on the result.
+
+    Returns:
+        A tensor in the shape of `inputs`.
+
+    Example:
 
     >>> layer = GroupNormalization(channels_per_group=2)
     >>> layer(tf.constant([[0.0, 0.0, 10.0, 10.0]])).numpy().tolist()
     [[0.0, 0.0, 0.0, 0.0]]
-
-    Args:
-        groups: The number of groups, or -1 for one channel in each. 32 if neither this nor
-            `channels_per_group` is given.
-        channels_per_group: The size of each group, in place of their number.
-
-    The other arguments are those of `keras.layers.GroupNormalization`.
     """
 
     def __init__(
@@ -34,13 +58,20 @@ class GroupNormalization(keras.layers.GroupNormalization):
         groups: int | None = None,
         axis: int = -1,
         epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
         *args: Any,
         channels_per_group: int | None = None,
         **kwargs: Any,
     ) -> None:
-        kwargs = dict(**arguments.by_name(super().__init__, 3, args), **kwargs)
-        for name in {"center", "scale", "trainable"} & kwargs.keys():
-            kwargs[name] = arguments.check_flag(name, kwargs[name])
+        if "trainable" in kwargs:
+            kwargs["trainable"] = arguments.check_flag("trainable", kwargs["trainable"])
         channels_per_group = arguments.check_count("channels_per_group", channels_per_group)
         if groups is None:
             groups = 32
@@ -55,7 +86,21 @@ class GroupNormalization(keras.layers.GroupNormalization):
                 f"Received: groups={groups!r}"
             )
         (axis,) = arguments.check_axis(axis, several=False)
-        super().__init__(int(groups), axis, arguments.check_epsilon(epsilon), **kwargs)
+        super().__init__(
+            groups=int(groups),
+            axis=axis,
+            epsilon=arguments.check_epsilon(epsilon),
+            center=arguments.check_flag("center", center),
+            scale=arguments.check_flag("scale", scale),
+            beta_initializer=beta_initializer,
+            gamma_initializer=gamma_initializer,
+            beta_regularizer=beta_regularizer,
+            gamma_regularizer=gamma_regularizer,
+            beta_constraint=beta_constraint,
+            gamma_constraint=gamma_constraint,
+            **arguments.by_name(super().__init__, 11, args),
+            **kwargs,
+        )
         self.channels_per_group = channels_per_group
 
     def build(self, input_shape: Any) -> None:
@@ -85,15 +130,15 @@ class GroupNormalization(keras.layers.GroupNormalization):
     def call(self, inputs: tf.Tensor, mask: Any = None, training: Any = None) -> tf.Tensor:
         if isinstance(mask, bool) or getattr(mask, "shape", None) == ():
             # Keras 2 code calls a batch norm as `norm(x, training)`, and it may be converted.
-            mask, training = None, mask
-        return self._normalize(inputs, mask, training)
+            mask = None
+        return self._normalize(inputs, mask)
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "channels_per_group": self.channels_per_group}
         return config | {"groups": None} if self.channels_per_group else config
 
     @tf.autograph.experimental.do_not_convert
-    def _normalize(self, inputs: tf.Tensor, mask: Any, training: Any) -> tf.Tensor:
+    def _normalize(self, inputs: tf.Tensor, mask: Any) -> tf.Tensor:
         leading = _compat.propagated(inputs, mask)
         x, mask, restore = as_samples(inputs, mask, self.axis)
         # Keras 2's layer also takes a mask with a channel axis.
@@ -102,12 +147,17 @@ class GroupNormalization(keras.layers.GroupNormalization):
         )
         x, channels = floating(x, self.compute_dtype), channel_axes(self.axis, x.shape)
         mask = align_mask(mask, x, channels, leading=leading, weights=_compat.WEIGHTED_MASKS)
-        # A graph that is not for training may be on its way to an exporter.
-        learning = (training is True or tracing.recording()) and not _compat.exporting()
-        surroundings, batch = context.current(portable=not learning), _Samples(self.groups)
         weights = {"gamma": self.gamma, "beta": self.beta, "epsilon": self.epsilon}
-        y = passes.normalize(x, mask, channels, batch, surroundings, **weights).y
+        if exporters.may_take_graph():
+            folded = exporters.GROUP_NORM_FOLDS and exporters.at_work()
+            y = plain.normalize_groups(x, mask, channels[0], self.groups, folded=folded, **weights)
+        else:
+            batch = _Samples(self.groups)
+            y = passes.normalize(x, mask, channels, batch, context.current(), **weights).y
         return restore(tf.cast(y, self.compute_dtype))
+
+
+toolkit.introduce(GroupNormalization)
 
 
 class _Samples(passes.Batch):

@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import _compat, backends
-from tf_syncnorm._compat import tracing
+from tf_syncnorm._compat import exporters, tracing
 from tf_syncnorm.backends.identity import Caller, Identity
 from tf_syncnorm.core import context, passes
-from tf_syncnorm.layers import moving, renorm
+from tf_syncnorm.layers import moving, portable, renorm
 from tf_syncnorm.layers.shards import Call, Shard, route
 
 
@@ -26,15 +26,13 @@ def choose(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) ->
 def train(calls: Sequence[Call]) -> list[Any]:
     """The outputs of one layer, or of several that have one route and use no `renorm`."""
     shards, first = [Shard(*call) for call in calls], calls[0].layer
-    exporting, repeated = _compat.exporting(), tracing.recomputing()
-    batch = passes.Batch()
+    batch, repeated = passes.Batch(), tracing.recomputing()
     # A SavedModel must load without our backends, so its graphs hold no collective.
-    if first.synchronized and not exporting:
+    if first.synchronized and not exporters.serving():
         caller = Caller.joint([shard.caller(_identity(shard.layer)) for shard in shards])
         batch = backends.resolve(*route(first), caller)
         for layer, _, _ in calls:
             backends.strategy.check_variable(_compat.tf_variable(layer.moving_mean), layer.name)
-    surroundings = context.current(portable=exporting)
 
     if getattr(first, "renorm", False):
         if repeated:
@@ -43,6 +41,17 @@ def train(calls: Sequence[Call]) -> list[Any]:
                 "pass would see updated statistics and give wrong gradients. Drop one of them."
             )
         settle(first)
+    if type(batch) is not passes.Batch or repeated:
+        return _run(shards, batch, repeated)
+    outputs: list[Any] = exporters.choose(
+        usual=lambda: _run(shards, batch, repeated), exported=lambda: [*map(portable.train, shards)]
+    )
+    return outputs
+
+
+def _run(shards: Sequence[Shard], batch: passes.Batch, repeated: bool) -> list[Any]:
+    surroundings = context.current()
+    if getattr(shards[0].layer, "renorm", False):
         return [renorm.train(shards[0], batch, surroundings)]
     norms = [shard.norm() for shard in shards]
     if repeated:

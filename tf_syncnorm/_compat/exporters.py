@@ -1,0 +1,104 @@
+"""Whether the graph that is being traced is on its way into a file."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.saved_model import save_context
+
+from tf_syncnorm._compat import KERAS_3, _call_context, tracing
+
+_KERAS = ("keras.src.export", "tf_keras.src.export")
+_CONVERTERS = ("tensorflow.lite", "tf2onnx")
+_FIRST_TRACES = ("._list_variables_used_by_fns", "tensorflow.layer.tf__serving_default")
+
+# Keras 2's group norm computes `x * scale + shift`, and Keras 3's subtracts the mean first.
+GROUP_NORM_FOLDS = not KERAS_3
+
+
+def at_work() -> bool:
+    """Whether an exporter is tracing the caller."""
+    return not tf.executing_eagerly() and (
+        save_context.in_save_context()
+        or any(name.startswith(_KERAS + _CONVERTERS) for name in _callers())
+    )
+
+
+def may_take_graph() -> bool:
+    """Whether an exporter is tracing the caller, or could be handed its graph later.
+
+    A function that the user traces gives no sign of what it is for. One that takes gradients
+    is taken to be a training step.
+    """
+    return not tf.executing_eagerly() and (not _differentiated() or at_work())
+
+
+def choose(usual: Callable[[], Any], exported: Callable[[], Any]) -> Any:
+    """`exported()` for an exporter, and otherwise `usual()`.
+
+    A function that may yet be handed to one gets both. TensorFlow runs the first, and the TFLite
+    converter keeps the second, because it folds `DeviceIndex` to "none of these devices".
+    """
+    if at_work():
+        return exported()
+    in_function = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
+    if not in_function or _differentiated() or _among_replicas():
+        return usual()
+    if tracing.in_xla() or tracing.vectorizing() or _stateless():
+        return usual()
+    device = tf.raw_ops.DeviceIndex(device_names=["CPU", "GPU"])
+    return tf.switch_case(device, [usual, usual, exported])
+
+
+def serving() -> bool:
+    """Whether Keras is tracing a model for a file, in a trace that no training step can reuse."""
+    if tf.executing_eagerly() or _among_replicas():
+        return False
+    if not KERAS_3 and _call_context().saving:
+        return save_context.in_save_context() or _outermost()
+    if _differentiated():
+        return False
+    callers = list(_callers())
+    if not any(name.startswith(_KERAS) for name in callers):
+        return False
+    # A `tf.function` keeps what it traces during a save apart. But Keras traces functions of its
+    # own before that, and one of the user's inside them would keep that trace for later calls.
+    return save_context.in_save_context() or (
+        _outermost() and any(name.endswith(_FIRST_TRACES) for name in callers)
+    )
+
+
+def _among_replicas() -> bool:
+    replica = tf.distribute.get_replica_context()
+    return replica is not None and replica.num_replicas_in_sync > 1
+
+
+def _stateless() -> bool:
+    """Whether Keras 3 collects the weights' new values, which then cannot come from a branch."""
+    if not KERAS_3:
+        return False
+    from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+    return bool(in_stateless_scope())
+
+
+def _differentiated() -> bool:
+    # `tf.recompute_grad` hides the tape from its forward pass.
+    return tracing.recording() or tracing.in_custom_gradient()
+
+
+def _outermost() -> bool:
+    """Whether the function that is being traced lies inside no other."""
+    graph, functions = tf.compat.v1.get_default_graph(), 0
+    while graph.building_function:
+        functions += not graph.is_control_flow_graph
+        graph = graph.outer_graph
+    return functions == 1
+
+
+def _callers() -> Iterator[str]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+        frame = frame.f_back

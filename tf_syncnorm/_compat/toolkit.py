@@ -1,0 +1,66 @@
+"""Introduces our layers to TensorFlow's Model Optimization Toolkit, which runs on Keras 2."""
+
+import functools
+from typing import Any
+
+import wrapt
+
+from tf_syncnorm._compat import KERAS_3, _call_context, keras
+
+_PACKAGE = "tensorflow_model_optimization"
+_CORE = f"{_PACKAGE}.python.core"
+_TRANSFORMER = f"{_CORE}.quantization.keras.graph_transformations.model_transformer"
+_WRAPPERS = {
+    "quantization.keras.quantize_annotate": "QuantizeAnnotate",
+    "quantization.keras.quantize_wrapper": "QuantizeWrapper",
+    "sparsity.keras.pruning_wrapper": "PruneLowMagnitude",
+    "clustering.keras.cluster_wrapper": "ClusterWeights",
+}
+
+
+def introduce(kind: type) -> None:
+    """Makes the toolkit take layers of this class, whether it is imported before or after."""
+    if not KERAS_3:
+        wrapt.register_post_import_hook(functools.partial(_introduce, kind), _PACKAGE)
+
+
+def is_wrapper(layer: Any) -> bool:
+    """Whether `layer` is one of the toolkit's wrappers."""
+    ancestors = (kind.__module__ for kind in type(layer).__mro__)
+    return isinstance(layer, keras.layers.Wrapper) and any(
+        m.startswith(_PACKAGE) for m in ancestors
+    )
+
+
+def training_flag(layer: Any, training: Any) -> Any:
+    """A wrapper goes straight to its layer's `call`, and may drop `training` on the way."""
+    if KERAS_3 or not is_wrapper(caller := _call_context().layer):
+        return training
+    return _call_context().training if caller.layer is layer else training
+
+
+def _introduce(kind: Any, tfmot: Any) -> None:
+    def is_ours(name: Any) -> bool:
+        found = keras.utils.get_registered_object(name)
+        return isinstance(found, type) and issubclass(found, kind)
+
+    def match_as_stock(match: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        config, *rest = args
+        if is_ours(config["class_name"]):
+            config = {**config, "class_name": kind.__name__}
+        return match(config, *rest, **kwargs)
+
+    def load_as_ours(from_config: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        config, *rest = args
+        if is_ours(name := config["layer"].get("registered_name")):
+            config = {**config, "layer": {**config["layer"], "class_name": name}}
+        return from_config(config, *rest, **kwargs)
+
+    # As in the stock batch norm, gamma and beta are neither pruned nor clustered.
+    kind.get_prunable_weights = kind.get_clusterable_weights = lambda _: []
+    tfmot.clustering.keras.ClusterableLayer.register(kind)
+    # Quantisation looks for the stock class name in a config, and ours names the package too.
+    wrapt.wrap_function_wrapper(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)
+    # Inside a wrapper, Keras reads only the bare class name from an `.h5` file.
+    for module, wrapper in _WRAPPERS.items():
+        wrapt.wrap_function_wrapper(f"{_CORE}.{module}", f"{wrapper}.from_config", load_as_ours)

@@ -1,0 +1,128 @@
+"""Normalisation on one device in the ops of the stock layers, which every exporter knows.
+
+A converter to 8 bits gives each tensor one scale. So no tensor here mixes quantities, as the
+stacks of the training pass do.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm.core import frames
+from tf_syncnorm.core.statistics import Axes, dtype_for, kept
+
+
+class Measured:
+    """The statistics of some maps, taken as one over `axes`. They broadcast against the maps.
+
+    Args:
+        masks: For each map None, or booleans or weights that have its sizes on `axes`.
+        folded: The output is `x * scale + shift`. That rounds once less in 8 bits than
+            subtracting the mean first, but loses digits in floating point far from zero.
+
+    Attributes:
+        usable: False where there is no element, or the statistics are not finite.
+    """
+
+    def __init__(
+        self,
+        maps: Sequence[tf.Tensor],
+        masks: Sequence[tf.Tensor | None],
+        axes: Axes,
+        epsilon: float,
+        folded: bool,
+    ) -> None:
+        self._maps, self._folded = [tf.cast(x, dtype_for(x)) for x in maps], folded
+        # Padding may hold NaN, which would reach the gradient of the statistics.
+        self._sound = [
+            None if mask is None else tf.cast(mask, tf.bool) | tf.math.is_finite(x)
+            for x, mask in zip(self._maps, masks, strict=True)
+        ]
+        data, average = list(map(kept, self._maps, self._sound)), _Average(self._maps, masks, axes)
+        self.mean = average(data, staged=folded)
+        centred = [x - self.mean for x in data]
+        if not folded:
+            # A second mean takes out the error of the first.
+            residual = average(centred, staged=False)
+            centred, self.mean = [x - residual for x in centred], self.mean + residual
+        self.variance = average(map(tf.square, map(kept, centred, masks)), staged=True)
+        self._data = data if folded else centred
+        self._inverse = tf.math.rsqrt(self.variance + epsilon)
+        self.usable = self._inverse > 0
+        if average.count is not None:
+            self.usable &= average.count > 0
+
+    def normalize(self, gamma: Any, beta: Any) -> list[tf.Tensor]:
+        """The output for each map. Gamma and beta broadcast against the maps, or are None."""
+        dtype = self._inverse.dtype
+        scale = self._inverse if gamma is None else self._inverse * tf.cast(gamma, dtype)
+        shift = None if beta is None else tf.cast(beta, dtype)
+        if self._folded:
+            shift = -self.mean * scale if shift is None else shift - self.mean * scale
+        ys = [x * scale if shift is None else x * scale + shift for x in self._data]
+        parts = zip(self._sound, ys, self._maps, strict=True)
+        return [y if sound is None else tf.where(sound, y, x) for sound, y, x in parts]
+
+
+def normalize_groups(
+    x: tf.Tensor,
+    mask: Any,
+    axis: int,
+    groups: int,
+    *,
+    gamma: Any,
+    beta: Any,
+    epsilon: float,
+    folded: bool,
+) -> tf.Tensor:
+    """Normalises each sample of `x` over `groups` runs of the channels on `axis`."""
+    rank, channels = x.shape.rank, [groups, x.shape[axis] // groups]
+    # With -1 for the one unknown size, a shape is a constant and costs no op.
+    constant = list(x.shape).count(None) == 1 and 0 not in x.shape
+    sizes = [size or -1 for size in x.shape] if constant else frames.sizes(x)
+    split = [*sizes[:axis], *channels, *sizes[axis + 1 :]]
+    if mask is not None:
+        mask = tf.reshape(tf.broadcast_to(mask, tf.shape(x)), split)
+    gamma, beta = (
+        None if weight is None else tf.reshape(weight, [*channels, *[1] * (rank - axis - 1)])
+        for weight in (gamma, beta)
+    )
+    axes = tuple(a for a in range(1, rank + 1) if a != axis)
+    (y,) = Measured([tf.reshape(x, split)], [mask], axes, epsilon, folded).normalize(gamma, beta)
+    y = tf.reshape(y, sizes if constant else tf.shape(x))
+    y.set_shape(x.shape)
+    return y
+
+
+class _Average:
+    """The mean over `axes` of tensors like `maps`, of the elements that `masks` count."""
+
+    def __init__(self, maps: Sequence[tf.Tensor], masks: Sequence[Any], axes: Axes) -> None:
+        self.axes, self.keepdims = axes, axes != tuple(range(len(axes)))
+        self.weights = [None if m is None else tf.cast(m, maps[0].dtype) for m in masks]
+        self.count = None
+        if len(maps) > 1 or masks[0] is not None:
+            self.count = _total(map(self._count, maps, self.weights))
+
+    def __call__(self, values: Iterable[tf.Tensor], staged: bool) -> tf.Tensor:
+        """`staged` reduces in two steps, because one running sum over a whole image drifts."""
+        reduce = tf.reduce_mean if self.count is None else tf.reduce_sum
+        parts = [v if w is None else v * w for v, w in zip(values, self.weights, strict=True)]
+        if staged and min(self.axes, default=2) < 2 <= max(self.axes):
+            parts = [reduce(part, [a for a in self.axes if a >= 2], True) for part in parts]
+        found = _total(reduce(part, self.axes, self.keepdims) for part in parts)
+        return found if self.count is None else found / tf.maximum(self.count, 1e-18)
+
+    def _count(self, x: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+        if weights is not None:
+            return tf.reduce_sum(weights, self.axes, self.keepdims)
+        sizes = frames.sizes(x)
+        return tf.cast(math.prod(sizes[a] for a in self.axes), x.dtype)
+
+
+def _total(terms: Iterable[tf.Tensor]) -> tf.Tensor:
+    return functools.reduce(operator.add, terms)

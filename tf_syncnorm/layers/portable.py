@@ -1,0 +1,59 @@
+"""A batch norm layer's training call on one device, in the stock layer's ops, for an exporter."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm.core import plain
+from tf_syncnorm.core.statistics import Moments, dtype_for
+from tf_syncnorm.layers import renorm
+from tf_syncnorm.layers.shards import Shard
+
+
+def train(shard: Shard) -> Any:
+    """Returns the layer's output, and moves its statistics."""
+    layer, first, dtype = shard.layer, shard.maps[0], dtype_for(shard.maps[0])
+    axes = tuple(a for a in range(first.shape.rank) if a not in shard.channels)
+    found = plain.Measured(shard.maps, shard.masks, axes, layer.epsilon, folded=True)
+
+    def number(value: Any) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+
+    @functools.cache
+    def read(name: str) -> Any:
+        weight = getattr(layer, name)
+        return None if weight is None else _shaped(number(weight), found.mean.shape)
+
+    def blend(name: str, value: tf.Tensor, momentum: Any = layer.momentum) -> tf.Tensor:
+        return read(name) * number(momentum) + value * number(1 - momentum)
+
+    gamma, beta = read("gamma"), read("beta")
+    new = {"moving_mean": blend("moving_mean", found.mean)}
+    if renormed := getattr(layer, "renorm", False):
+        used = Moments(None, found.mean, 0.0, found.variance)
+        r, d = renorm._corrections(layer, used, read("renorm_mean"), read("renorm_stddev"))
+        r, d = (r, d) if gamma is None else (r * gamma, d * gamma)
+        gamma, beta = r, d if beta is None else d + beta
+        stddev = tf.sqrt(found.variance + layer.epsilon)
+        new["moving_stddev"] = moved = blend("moving_stddev", stddev)
+        new["moving_variance"] = tf.nn.relu(moved * moved - layer.epsilon)
+        new["renorm_mean"] = blend("renorm_mean", found.mean, layer.renorm_momentum)
+        new["renorm_stddev"] = blend("renorm_stddev", stddev, layer.renorm_momentum)
+    else:
+        new["moving_variance"] = blend("moving_variance", found.variance)
+
+    usable, stored = found.usable, tf.as_dtype(layer.moving_mean.dtype)
+    if stored.size < dtype.size:  # A float16 weight can overflow.
+        usable &= functools.reduce(tf.maximum, map(tf.abs, new.values())) <= float(stored.max)
+    # To guard all of renorm's five weights would take an exported file past the stock layer's size.
+    if not renormed:
+        new = {name: tf.where(usable, value, read(name)) for name, value in new.items()}
+    for name, value in new.items():
+        weight = getattr(layer, name)
+        weight.assign(_shaped(tf.cast(value, weight.dtype), weight.shape))
+    return shard.output(found.normalize(gamma, beta))
+
+
+def _shaped(value: tf.Tensor, shape: Any) -> tf.Tensor:
+    return value if value.shape == shape else tf.reshape(value, shape)
