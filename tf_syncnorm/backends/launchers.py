@@ -1,10 +1,12 @@
 """Notices a process that is one of several, while its layers reach no other."""
 
+import contextlib
 import functools
 import json
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 # Horovod, Open MPI, MPICH and Intel MPI, MVAPICH, and Slurm's `srun`.
 _SIZES = (
@@ -16,23 +18,42 @@ _SIZES = (
 )
 
 
-def note_isolation() -> None:
-    """Call this when a synchronised layer trains with the replicas of this process alone."""
+CURE = (
+    "To share statistics, build and run the model under `MultiWorkerMirroredStrategy`, or call "
+    "`hvd.init()` and use backend='auto'. If the processes are independent jobs, ignore this."
+)
+
+
+def announced() -> tuple[str, int]:
+    """Who says that the job has the most processes, and how many."""
     sizes = {name: os.environ.get(name, "") for name in _SIZES}
     counts = {name: int(size) for name, size in sizes.items() if size.isdigit()}
     counts["TF_CONFIG"] = _workers(os.environ.get("TF_CONFIG", ""))
     if (hvd := sys.modules.get("horovod.tensorflow")) and hvd.is_initialized():
         counts["Horovod"] = hvd.size()
-    source = max(counts, key=counts.__getitem__)
-    if counts[source] > 1 and not _told:
+    return max(counts.items(), key=lambda item: item[1])
+
+
+def note_isolation() -> None:
+    """Call this when a synchronised layer trains with the replicas of this process alone."""
+    source, count = announced()
+    if count > 1 and not _told:
         _told.append(source)
         warnings.warn(
-            f"{source} says that this process is one of {counts[source]}, but its synchronised "
-            "layers share nothing with the others. To share statistics, build and run the model "
-            "under `MultiWorkerMirroredStrategy`, or call `hvd.init()` and use backend='auto'. If "
-            "the processes are independent jobs, ignore this.",
+            f"{source} says that this process is one of {count}, but its synchronised layers "
+            f"share nothing with the others. {CURE}",
             stacklevel=2,
         )
+
+
+@contextlib.contextmanager
+def unnoted() -> Iterator[None]:
+    """Keeps the one warning for training."""
+    _told.append("")
+    try:
+        yield
+    finally:
+        _told.remove("")
 
 
 _told: list[str] = []

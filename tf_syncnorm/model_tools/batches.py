@@ -35,7 +35,7 @@ def batches(
             endless = count is None
             indices = itertools.count() if count is None else range(count)
             source = (_python_inputs(model, data[i]) for i in indices)
-        elif isinstance(data, list | tuple | dict) or hasattr(data, "shape"):
+        elif is_arrays(data):
             source, count = _slices(model, data)
         elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
             source = (_python_inputs(model, batch) for batch in data)
@@ -48,6 +48,11 @@ def batches(
     if endless and steps is None:
         raise ValueError("`data` never ends: say how many batches to use. Received: steps=None")
     return itertools.islice(source, steps), min(filter(None, (count, steps)), default=None)
+
+
+def is_arrays(data: Any) -> bool:
+    """Whether `data` holds samples, which are read in batches of `BATCH_SIZE`."""
+    return isinstance(data, list | tuple | dict) or hasattr(data, "shape")
 
 
 def shard(x: Any, strategy: tf.distribute.Strategy) -> Any:

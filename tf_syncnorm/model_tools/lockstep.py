@@ -1,4 +1,4 @@
-"""Keeps all workers and ranks in step while `recalibrate` reads their data."""
+"""Keeps all workers and ranks in step while `recalibrate` or `check` reads their data."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,12 +28,20 @@ def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Sum:
             f"The layers use different backends, {sorted(named)}, so it is not clear whose data "
             "counts. Freeze those of all but one, and recalibrate each set in turn."
         )
-    backend = min(named)
-    local = len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
+    return adder_over(strategy, min(named), "recalibrate")
+
+
+def local_replicas(strategy: tf.distribute.Strategy) -> int:
+    return len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
+
+
+def adder_over(strategy: tf.distribute.Strategy, backend: str, tool: str) -> Sum:
+    """Adds over the processes that `backend` reaches. Errors name `tool`."""
+    local = local_replicas(strategy)
 
     def total(values: np.ndarray, name: str) -> np.ndarray:
         def add(tensor: tf.Tensor) -> tf.Tensor:
-            caller = Caller("recalibrate", f"recalibrate's {name}", tensor.dtype, values.size)
+            caller = Caller(tool, f"{tool}'s {name}", tensor.dtype, values.size)
             batch = backends.resolve(backend, None, caller)
             return tf.reshape(batch.merge(tf.reshape(tensor, [-1]), Context()), values.shape)
 
@@ -45,7 +53,7 @@ def adder(strategy: tf.distribute.Strategy, layers: list[Layer]) -> Sum:
             return strategy.experimental_local_results(strategy.run(add, (shares(),)))[0].numpy()
         if local < strategy.num_replicas_in_sync:
             return strategy.reduce("SUM", shares(), axis=None).numpy()
-        over_horovod = backends.choose(backend, strategy) is backends.Route.HOROVOD
+        over_horovod = backends.choose(backend, None) is backends.Route.HOROVOD
         return add(tf.constant(values)).numpy() if over_horovod else values
 
     return total

@@ -1,0 +1,343 @@
+"""`check` in one process. tests/workers/ has its checks in several, and test_tpu.py on a TPU."""
+
+import json
+import re
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from examples import digits
+from tests.helpers import KERAS_3, Counting, copies, keras
+from tests.test_recalibrate import Stock, Sync, X, chain, dataset, deep, hidden, layers
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm.backends import launchers
+from tf_syncnorm.core import frames, islands
+from tf_syncnorm.model_tools import tree
+from tf_syncnorm.model_tools.check import check, patterns
+
+once = pytest.mark.once
+
+
+def states(report):
+    return {row.name: (row.state, row.replicas) for row in report.layers}
+
+
+def follow(text, model):
+    """Runs the call of `convert` that a finding or a piece of advice holds."""
+    (call,) = re.findall(r"`(sn\.convert\(.*?)`", text)
+    eval(call, {"sn": sn, "model": model})
+
+
+def saying(words, texts):
+    (text,) = [text for text in texts if words in text]
+    return text
+
+
+def normalized(x, like):
+    like = np.reshape(like, (-1, x.shape[-1])).astype("f8")
+    return (x - like.mean(0)) / np.sqrt(like.var(0) + 1e-3)
+
+
+def spread_of(batches):
+    """The change in the normalised values, if each shard of each batch stood alone."""
+    changes = [
+        normalized(shard, shard) - normalized(shard, np.concatenate(shards))
+        for shards in batches
+        for shard in shards
+        if len(shard)
+    ]
+    return np.sqrt(np.mean(np.concatenate(changes) ** 2))
+
+
+def lag_of(x, mean=0.0, variance=1.0):
+    return np.sqrt(np.mean((normalized(x, x) - (x - mean) / np.sqrt(variance + 1e-3)) ** 2))
+
+
+def every_kind():
+    return chain(
+        Sync(name="ours"),
+        Sync(name="pairs", replicas_per_group=2),
+        Sync(name="wide", dtype="float64"),
+        Stock(name="theirs", synchronized=True),
+        Stock(name="off", trainable=False),
+        Sync(name="still", frozen_statistics=True),
+        sn.GroupNormalization(1, name="group"),
+    )
+
+
+def test_each_kind_of_layer_has_its_state_and_reach(mirrored, as_on_gpus):
+    with mirrored(4).scope():
+        model = every_kind()
+    report = check(model)
+    assert states(report) == {
+        "ours": ("synchronised", 4),
+        "pairs": ("synchronised", 2),
+        "wide": ("synchronised", 4),
+        "theirs": ("synchronised", 4),
+        "off": ("frozen", 1),
+        "still": ("frozen", 1),
+        "group": ("group", 1),
+    }
+    assert (report.ok, report.backend, report.replicas) == (True, "MirroredStrategy", 4)
+    assert [row.agree for row in report.layers] == [True] * 6 + [None]
+    assert re.search(r"\npairs +synchronised +2 +MirroredStrategy +agree\n", str(report))
+
+
+def test_one_device_shares_nothing_and_is_fine():
+    report = check(chain(Sync(name="ours"), Stock(name="stock")), X)
+    assert states(report) == {"ours": ("synchronised", 1), "stock": ("local", 1)}
+    assert (report.ok, report.backend, report.replicas) == (True, "none", 1)
+    assert "nothing is shared" in str(report)
+    assert saying("One replica needs no sync", report.advice)
+    assert saying("batches of 32", report.advice)
+    assert "no batch norm" in str(check(chain(layers.Dense(1)), X))
+
+
+@once
+def test_the_count_is_measured_and_not_read_from_the_settings(mirrored, monkeypatch):
+    with mirrored(2).scope():
+        model = chain(Sync(name="ours"))
+    monkeypatch.setattr(sn.backends.strategy.StrategyReplicas, "add", lambda _, sent, *__: sent)
+    report = check(model)
+    assert (states(report), report.ok) == ({"ours": ("local", 1)}, False)
+
+
+def test_local_layers_are_findings_whose_cures_work(mirrored):
+    with mirrored(2).scope():
+        model = chain(
+            Stock(name="forgotten"),
+            Sync(name="off", synchronized=False),
+            Sync(name="single", replicas_per_group=1),
+            Stock(name="frozen", trainable=False),
+        )
+    report = check(model)
+    assert list(states(report).values()) == [("local", 1)] * 3 + [("frozen", 1)]
+    assert not report.ok
+    assert "NOT OK" in str(report)
+    for finding in report.findings:
+        follow(finding, model)
+    assert check(model).ok
+    assert type(model.layers[-1]) is Stock
+
+
+@once
+def test_a_subclass_is_told_what_to_derive_from(mirrored):
+    with mirrored(2).scope():
+        model = chain(type("Mine", (Stock,), {})())
+    assert saying("derive Mine from `sn.SyncBatchNormalization`", check(model).findings)
+
+
+def test_a_stock_layer_with_a_mask_is_reported_for_what_it_does(mirrored):
+    class Masks(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = Stock(synchronized=True, name="norm")
+
+        def call(self, x, training=None):
+            return self.norm(x, training=training, mask=x[..., 0] < 1e9)
+
+    x = X[:8].reshape(4, 2, 3)
+    with mirrored(2).scope():
+        propagates = chain(layers.Masking(), Stock(synchronized=True, name="norm"), shape=(2, 3))
+        by_hand = Masks()
+        by_hand(x)
+    # Keras 3 drops the sync where there is a mask.
+    wanted = {"norm": ("local", 1) if KERAS_3 else ("synchronised", 2)}
+    assert states(check(propagates)) == states(check(by_hand, x)) == wanted
+
+
+@once
+def test_what_training_would_refuse_is_a_finding(mirrored):
+    outside = chain(Sync(name="outside"))
+    with mirrored(2).scope():
+        assert saying("built outside the scope", check(outside).findings)
+        model = chain(Sync(name="fine"), Sync(name="threes", replicas_per_group=3))
+    report = check(model, X)
+    assert saying("fail in threes. `replicas_per_group` must divide", report.findings)
+    assert [row.replicas for row in report.layers] == [2, None]
+    assert saying("not read", report.advice)
+
+
+@pytest.mark.parametrize(
+    ("weight", "value", "words"),
+    [
+        ("moving_mean", 0.01, "drifted apart"),
+        ("moving_variance", 1.01, "drifted apart"),
+        ("moving_mean", np.nan, "not finite"),
+        ("moving_variance", np.inf, "not finite"),
+    ],
+)
+def test_bad_moving_statistics_on_one_replica_are_found(mirrored, weight, value, words):
+    with mirrored(2).scope():
+        model = chain(Sync(name="good"), Sync(name="bad"))
+    copy = compat.copies(getattr(model.layers[1], weight))[1]
+    copy.assign([value, *copy.numpy()[1:]])
+    report = check(model)
+    (finding,) = report.findings
+    assert re.search(f"of bad .*{words}.*sn.recalibrate", finding)
+    assert [row.agree for row in report.layers] == [True, False]
+
+
+@once
+def test_a_cluster_that_nothing_reaches_is_a_finding_and_training_still_warns(monkeypatch):
+    model = chain(Sync(name="ours"))
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"worker": ["a", "b"]}}))
+    monkeypatch.setattr(launchers, "_told", [])
+    monkeypatch.setattr(sn.backends, "_factories", {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*one of 2")
+        report = check(model)
+    assert states(report) == {"ours": ("local", 1)}
+    assert saying("TF_CONFIG says that there are 2", report.findings)
+    with pytest.warns(UserWarning, match="one of 2"):
+        model(X, training=True)
+
+
+@once
+def test_a_backend_that_drops_a_rank_is_a_finding():
+    Counting().size = 2
+    report = check(chain(Sync(name="ours", backend="counting")), X)
+    assert states(report) == {"ours": ("local", 1)}
+    assert saying("has 2 replicas, but its sum holds the message of 1", report.findings)
+
+
+@once
+def test_the_messages_do_not_grow_with_the_layers_and_nothing_is_compiled():
+    counts, compiled, shapes = [], len(islands._traced), sum(map(len, frames._exact.values()))
+    for depth in (1, 12):
+        backend = Counting()
+        model = chain(layers.Dense(37), *(Sync(backend="counting") for _ in range(depth)))
+        check(model)
+        counts.append(len(backend.messages))
+    assert counts[0] == counts[1] > 0
+    check(chain(layers.Dense(37), Sync()), X)
+    assert (len(islands._traced), sum(map(len, frames._exact.values()))) == (compiled, shapes)
+
+
+def test_nothing_changes_and_no_layer_counts_as_used(mirrored):
+    Counting()
+    with mirrored(2).scope():
+        spread = deep()
+    for model in spread, deep(backend="counting"), deep(Stock):
+        before = [copies(v) for v in model.weights]
+        check(model, dataset())
+        np.testing.assert_equal([copies(v) for v in model.weights], before)
+        assert "marks" not in vars(getattr(model.layers[0], "_identity", model))
+
+
+@pytest.mark.parametrize("kind", [Sync, Stock])
+def test_the_figures_match_numpy_with_a_short_last_batch(mirrored, kind, capsys):
+    with mirrored(2).scope():
+        model = deep(kind)
+    first, last = check(model, dataset()).layers
+    shards = [[X[:16], X[16:32]], [X[32:37], X[37:]]]
+    together = (lambda pair: [np.concatenate(pair)]) if kind is Sync else list
+    deeper = [np.split(hidden(together(pair)), [len(pair[0])]) for pair in shards]
+    assert first.values == last.values == 41 / 4
+    np.testing.assert_allclose(
+        [first.spread, last.spread], [*map(spread_of, (shards, deeper))], 1e-4
+    )
+    wanted = lag_of(X), lag_of(np.concatenate(tf.nest.flatten(deeper)))
+    np.testing.assert_allclose([first.lag, last.lag], wanted, 1e-4)
+    assert "2/2" in capsys.readouterr().out
+
+
+def test_lists_parallel_layers_shared_layers_and_frozen_ones_have_figures(mirrored):
+    with mirrored(2).scope():
+        x, shared = keras.Input([3]), Sync(name="shared")
+        pair = [Sync(name="plain"), Sync(name="frozen", frozen_statistics=True)]
+        outputs = [*Sync(name="list")([x, x + 9]), *sn.Parallel(pair, name="p")([x, x * 2])]
+        model = keras.Model(x, [*outputs, shared(x), shared(x * x)])
+    report = check(model, X[:32])
+    rows, halves = {row.name: row for row in report.layers}, np.split(X[:32], 2)
+    wanted = {
+        "list": (32, [[np.concatenate([half, half + 9]) for half in halves]]),
+        "p/plain": (16, [halves]),
+        "p/frozen": (16, [[2 * half for half in halves]]),
+        "shared": (16, [halves, [half**2 for half in halves]]),
+    }
+    for name, (values, batches) in wanted.items():
+        figures = values, spread_of(batches), lag_of(np.concatenate(tf.nest.flatten(batches)))
+        np.testing.assert_allclose(
+            [rows[name].values, rows[name].spread, rows[name].lag], figures, 1e-4
+        )
+        assert rows[name].replicas == (1 if name == "p/frozen" else 2)
+    assert saying("frozen statistics of p/frozen", report.advice)
+
+
+@once
+def test_recalibrate_is_due_until_it_has_run():
+    model = chain(Sync(momentum=0.9))
+    assert saying("initial values", check(model, X).advice)
+    model(X, training=True)
+    assert saying("`sn.recalibrate(model, data)` is due", check(model, X).advice)
+    sn.recalibrate(model, X)
+    report = check(model, X)
+    assert report.layers[0].lag < 1e-5
+    assert saying("fit the data", report.advice)
+
+
+@once
+def test_the_advice_keeps_sync_only_where_it_is_needed(mirrored):
+    images = np.random.default_rng(0).normal(size=(16, 12, 12, 3)).astype("f4")
+    with mirrored(2).scope():
+        body = [Sync(name="conv_1"), Sync(name="conv_2", replicas_per_group=2)]
+        head = layers.GlobalAveragePooling2D(), Stock(name="head")
+        model = chain(*body, *head, shape=(12, 12, 3))
+    advice = check(model, dataset(images, 4)).advice
+    assert saying("fewer than 16 values for each channel in head.", advice)
+    assert "include='conv_*'" in saying("could do without", advice)
+    for words in ("Sync is needed in head:", "could do without"):
+        follow(saying(words, advice), model)
+    assert [layer.synchronized for layer in (*body, head[1])] == [False, False, True]
+
+
+@once
+@pytest.mark.parametrize("chosen", [[0], [1], [2], [0, 3], [1, 2], [1, 2, 3], [0, 1, 2, 3]])
+def test_a_pattern_converts_its_layers_and_no_others(chosen):
+    norms = [Stock(name=name) for name in ("bn", "bn", "bn_[1]", "bn_1")]
+    model = chain(norms[0], keras.Sequential(norms[1:3], name="block"), norms[3])
+    follow(patterns.convert_call(tree.routes(model), [norms[i] for i in chosen]), model)
+    assert [i for i, layer in enumerate(norms) if type(layer) is Sync] == chosen
+
+
+@once
+def test_on_digits_sync_is_needed_at_1_image_a_replica_and_not_at_32(mirrored):
+    """docs/benchmarks/accuracy.json has what the stock layer then does to the accuracy."""
+    (images, _), _ = digits.load()
+    with mirrored(4).scope():
+        model = digits.network()
+    one, many = (check(model, dataset(images, 4 * n).take(10)).advice for n in (1, 32))
+    assert saying("Sync is needed", one)
+    assert saying("No layer needs sync", many)
+
+
+@once
+def test_bad_arguments_and_bad_data_are_named():
+    with pytest.raises(TypeError, match="`model` must be"):
+        check("model")
+    with pytest.raises(ValueError, match="not built: call it on a batch"):
+        check(keras.Sequential([Sync()]))
+    model = chain(Sync(name="ours"))
+    with pytest.raises(TypeError, match="`data` must be"):
+        check(model, 5)
+    with pytest.raises(ValueError, match="empty"):
+        check(model, X[:0])
+    assert saying("NaN or Inf reached ours", check(model, X * np.nan).findings)
+    assert check(model, dataset(X[:8], 4).repeat()).layers[0].values == 4
+
+
+@once
+def test_the_plot_has_a_bar_for_each_layer_and_figure(tmp_path, monkeypatch):
+    report = check(chain(Sync(), Stock(), sn.GroupNormalization(1)), X[:32])
+    panels = report.plot(tmp_path / "check.png").axes
+    assert (tmp_path / "check.png").read_bytes().startswith(b"\x89PNG")
+    assert [bar.get_width() for bar in panels[-1].patches] == [r.lag or 0 for r in report.layers]
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.delitem(sys.modules, "tf_syncnorm.model_tools.check.plot")
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        report.plot()

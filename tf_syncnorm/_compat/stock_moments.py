@@ -1,0 +1,28 @@
+"""How a batch norm that is not ours gets its statistics: Keras's, Horovod's, or a subclass."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm._compat import KERAS_3
+from tf_syncnorm._compat.models import Layer
+
+
+def batch_mean(layer: Layer, value: tf.Tensor, masked: bool) -> tf.Tensor:
+    """The mean that `layer` would train with, if this replica's batch held only `value`."""
+    rank = tf.nest.flatten(layer.input_spec)[0].ndim
+    x, mask = tf.fill([1] * rank, value), tf.ones([1] * (rank - 1), tf.bool) if masked else None
+    if KERAS_3:
+        return tf.reduce_mean(layer._moments(x, mask)[0])
+    return tf.reduce_mean(layer._moments(x, [0], keep_dims=False, mask=mask)[0])
+
+
+def gets_mask(layer: Layer) -> bool:
+    """Whether a functional model hands `layer` a mask."""
+
+    def masks(node: Any) -> list[Any]:
+        given = (node.arguments.kwargs if KERAS_3 else node.call_kwargs).get("mask")
+        inputs = tf.nest.flatten(node.input_tensors)
+        return [*tf.nest.flatten(given), *(getattr(x, "_keras_mask", None) for x in inputs)]
+
+    return any(mask is not None for node in layer._inbound_nodes for mask in masks(node))

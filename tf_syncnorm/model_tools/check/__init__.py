@@ -1,0 +1,150 @@
+"""Shows whether a job is synchronised, and whether it needs to be."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tf_syncnorm._compat import keras
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.backends import launchers
+from tf_syncnorm.layers.shards import uses_batch
+from tf_syncnorm.model_tools import batches, tree
+from tf_syncnorm.model_tools.check import advice, agreement, findings
+from tf_syncnorm.model_tools.check.job import Job
+from tf_syncnorm.model_tools.check.reach import Prober, Reach, asks_for_sync
+from tf_syncnorm.model_tools.check.report import Report, Row
+from tf_syncnorm.model_tools.check.survey import Figures, survey
+
+
+def check(model: Layer, data: Any = None) -> Report:
+    """Reports which replicas each norm layer really reaches, and with data, whether it needs them.
+
+    Every process of the job must make this call. It changes no weight, and does not disturb
+    the training that follows.
+
+    >>> model = keras.Sequential([keras.Input([4]), keras.layers.BatchNormalization(name="bn")])
+    >>> report = check(model)
+    >>> report.ok, [(row.name, row.state, row.replicas) for row in report.layers]
+    (True, [('bn', 'local', 1)])
+
+    Args:
+        model: A built model or layer, created under the strategy that will train it, if any.
+        data: What `recalibrate` takes, shuffled and batched as in training. At most 50 batches
+            are read. With None, the model is not run.
+
+    Returns:
+        A report that prints as a table, and whose `plot(path)` draws its figures. It has:
+        ok: False if anything looks unintended.
+        findings: What does, each with its cure.
+        advice: With data, where sync is needed and whether `recalibrate` is due.
+        backend, replicas: What connects the job's replicas, and their number.
+        layers: For each batch norm and group norm its `name`; its `state`, which is
+            "synchronised", "local", "frozen" or "group"; the `replicas` that it reached, and
+            over which `backend`; and whether their moving statistics `agree`. With data also the
+            `values` that one replica sees for each channel, the `spread` of the replicas'
+            statistics about the whole batch's, and the `lag` of the moving statistics.
+    """
+    found = tree.routes(model)
+    with launchers.unnoted():
+        return _Check(model, found).run(data)
+
+
+class _Check:
+    """Each step depends only on what all processes know, so all take the same steps."""
+
+    def __init__(self, model: Layer, found: tree.Found) -> None:
+        self.model, self.found = model, found
+        kinds = compat.AnyBatchNorm, keras.layers.GroupNormalization
+        self.norms = [layer for layer in found if isinstance(layer, kinds)]
+        self.batch_norms = [x for x in self.norms if isinstance(x, compat.AnyBatchNorm) and x.built]
+        self.job = Job(compat.strategy_of(model), self.norms)
+        self.reached: dict[Layer, Reach] = {}
+        self.agree: dict[Layer, bool] = {}
+        self.figures: dict[Layer, Figures] = {}
+
+    def run(self, data: Any) -> Report:
+        job = self.job
+        self._check_arguments(data)
+        problems, tips = job.findings(), []
+        if different := agreement.model_findings(job, self.found):
+            return self._report(problems + different, [])
+
+        prober = Prober(job)
+        self.reached = {layer: prober(layer) for layer in filter(uses_batch, self.batch_norms)}
+        if data is not None and self.batch_norms:
+            if problems or any(reach.error for reach in self.reached.values()):
+                tips = ["The data was not read. Mend the findings, and call `check` again."]
+            else:
+                self.figures = survey(job, self.model, self.found, self.batch_norms, data)
+                for layer in (x for x, own in self.figures.items() if own.masked and uses_batch(x)):
+                    self.reached[layer] = prober(layer, masked=True)
+                tips = self._advice(data)
+        problems += findings.of_reach(job, self.found, self.reached)
+
+        drifted, spoilt = agreement.compare_statistics(job, self.batch_norms)
+        if job.size > 1 and job.heard.all():
+            self.agree = {layer: layer not in drifted for layer in self.batch_norms}
+        problems += findings.of_statistics(self.found, drifted & self.agree.keys(), spoilt)
+        if poisoned := [x for x, own in self.figures.items() if not math.isfinite(own.spread)]:
+            problems.append(
+                f"NaN or Inf reached {findings.named(self.found, poisoned)}. Check `data` and the "
+                "model's weights."
+            )
+        return self._report(problems, tips)
+
+    def _check_arguments(self, data: Any) -> None:
+        """All processes raise together, or the others would wait."""
+        flags = np.rint(self.job.gather([self.model.built, data is None], "arguments"))
+        if not (self.model.built and flags[:, 0].all()):
+            where = "" if not self.model.built else " in another process"
+            raise ValueError(f"'{self.model.name}' is not built{where}: call it on a batch first.")
+        if len(np.unique(flags[:, 1])) > 1:
+            raise ValueError(
+                "Either every process passes `data` to `check`, or none does. Received: "
+                f"data=None on {int(flags[:, 1].sum())} of {len(flags)} replicas"
+            )
+
+    def _advice(self, data: Any) -> list[str]:
+        if not self.figures:
+            raise ValueError(
+                "No element of `data` reached a batch normalisation layer: it is empty or wholly "
+                "masked, or the model calls every such layer with `training=False`."
+            )
+        job, found = self.job, self.found
+        usable = {layer: own for layer, own in self.figures.items() if math.isfinite(own.spread)}
+        synced = {layer for layer, reach in self.reached.items() if (reach.replicas or 0) > 1}
+        tips = advice.on_sync(job, found, usable, synced)
+        tips += advice.on_moving_statistics(
+            job, found, {layer: own for layer, own in usable.items() if math.isfinite(own.lag)}
+        )
+        if missed := [layer for layer in self.reached if layer not in self.figures]:
+            tips.append(f"No data reached {findings.named(found, missed)} in training mode.")
+        if job.processes > 1 and not agreement.same_weights(job, self.model):
+            tips.append(
+                "The processes hold different weights, which makes the spread look larger than it "
+                "is. Broadcast the weights, and call `check` again."
+            )
+        if batches.is_arrays(data):
+            tips.append(
+                f"Arrays are read in batches of {batches.BATCH_SIZE}. If you train with another "
+                "size, pass a dataset with that size."
+            )
+        return tips
+
+    def _report(self, problems: list[str], tips: list[str]) -> Report:
+        rows = tuple(map(self._row, self.norms))
+        return Report(self.job.name, self.job.size, rows, tuple(problems), tuple(tips))
+
+    def _row(self, layer: Layer) -> Row:
+        name = tree.path(self.found[layer][0])
+        if not isinstance(layer, compat.AnyBatchNorm):
+            return Row(name, "group", 1)
+        state, reach = "frozen", Reach(1)
+        if uses_batch(layer):
+            reach = self.reached.get(layer, Reach(None if asks_for_sync(layer) else 1))
+            alone = reach.replicas == 1 and self.job.several
+            state = "synchronised" if asks_for_sync(layer) and not alone else "local"
+        figures = self.figures[layer][:3] if layer in self.figures else ()
+        return Row(name, state, reach.replicas, reach.backend, self.agree.get(layer), *figures)

@@ -1,0 +1,44 @@
+"""Writes the call of `convert` that changes some layers and no others."""
+
+import functools
+import glob
+import re
+from collections.abc import Collection
+from typing import Any
+
+from tf_syncnorm import backends
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.model_tools import tree
+
+
+def convertible(layer: Layer) -> bool:
+    kinds = (*compat.STOCK_BATCH_NORMS, BatchNormalization, backends.horovod.own_layer())
+    return type(layer) in kinds
+
+
+def convert_call(found: tree.Found, chosen: Collection[Layer], **options: Any) -> str:
+    """Such as "`sn.convert(model, include='conv5_*')`"."""
+    norms = {layer: at for layer, at in found.items() if isinstance(layer, compat.AnyBatchNorm)}
+    arguments = options | _selection(norms, set(chosen))
+    return f"`sn.convert({', '.join(['model', *(f'{k}={v!r}' for k, v in arguments.items())])})`"
+
+
+def _selection(norms: tree.Found, chosen: set[Layer]) -> dict[str, Any]:
+    if chosen == norms.keys():
+        return {}
+    paths = {layer: tree.path(routes[0]) for layer, routes in norms.items()}
+    hits = functools.cache(lambda pattern: tree.matching(norms, "include", pattern))
+    include: list[str] = []
+    covered: set[Layer] = set()
+    for layer, path in paths.items():
+        if layer in chosen and layer not in covered:
+            starts = (glob.escape(path[: cut.end()]) + "*" for cut in re.finditer("[_/]", path))
+            wide = (p for p in starts if hits(p) <= chosen and len(hits(p)) > 1)
+            include.append(next(wide, glob.escape(path)))
+            covered |= hits(include[-1])
+    # The path of a layer at the top is a bare name, which a deeper layer may have too.
+    exclude = [glob.escape(path) for layer, path in paths.items() if layer in covered - chosen]
+    lists = {"include": include, "exclude": exclude}
+    return {name: value[0] if len(value) == 1 else value for name, value in lists.items() if value}
