@@ -8,6 +8,7 @@ from tensorflow.lite.python import schema_py_generated as schema
 import tf_syncnorm as sn
 from examples import convert_model
 from tests.helpers import copies, spread
+from tests.others import hub_backbone
 
 keras, applications = tf.keras, tf.keras.applications
 Stock, Sync = keras.layers.BatchNormalization, sn.SyncBatchNormalization
@@ -16,27 +17,6 @@ X = np.random.default_rng(0).uniform(0, 255, (4, *SHAPE)).astype("f4")
 X[2:] /= 2
 
 
-def hub_backbone(**_):
-    from keras.src import backend
-    from keras.src.backend.common import masking
-
-    # KerasHub 0.32's text layers import these from where Keras 3.16 no longer has them.
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("get_keras_mask", "set_keras_mask"):
-            patch.setattr(backend, name, getattr(masking, name), raising=False)
-        import keras_hub
-
-    return keras_hub.models.ResNetBackbone(
-        input_conv_filters=[64],
-        input_conv_kernel_sizes=[3],
-        stackwise_num_filters=[64, 16],
-        stackwise_num_blocks=[1, 1],
-        stackwise_num_strides=[1, 2],
-        block_type="basic_block",
-    )
-
-
-@pytest.mark.filterwarnings("ignore:The code of ResNetBackbone")
 @pytest.mark.parametrize(
     "create",
     [

@@ -1,6 +1,7 @@
 import gc
 import types
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,8 +14,6 @@ keras, layers = tf.keras, tf.keras.layers
 Stock, Sync, Group = layers.BatchNormalization, sn.SyncBatchNormalization, sn.GroupNormalization
 KINDS = {"sync": Sync, "batch": Stock, "group": Group}
 X = (np.random.default_rng(0).normal(size=(4, 3, 4)) + np.arange(4)[:, None, None]).astype("f4")
-
-pytestmark = pytest.mark.filterwarnings("ignore:The code of")
 
 
 def randomize(model):
@@ -62,11 +61,6 @@ class Holder(keras.Model):
         return self.function(x, training)
 
 
-class Shifted(Stock):
-    def call(self, inputs, training=None):
-        return super().call(inputs, training=training) + 1
-
-
 @pytest.mark.parametrize("to", KINDS)
 def test_nested_shared_and_wrapped_layers_are_converted_in_place(to):
     model, norms = nested()
@@ -104,8 +98,7 @@ def test_layers_of_a_subclassed_model_are_found_wherever_they_are_held(to, built
     model = Holder()
     if built:
         model(X)
-    with pytest.warns(UserWarning, match="Holder creates its own layers.*load_weights"):
-        sn.convert(model, to)
+    sn.convert(model, to)
     model(X, training=True)
     assert [type(norm) for norm in model.find()] == [KINDS[to]] * 6
     assert [len(norm.weights) for norm in model.find()] == [4 if to == "sync" else 2] * 6
@@ -235,6 +228,10 @@ def test_a_converted_model_saves_and_loads(to, tmp_path):
     assert (type(twin), twin.trainable) == (type(norms[1]), to != "frozen")
 
 
+def test_a_layer_that_became_group_norm_is_counted_once():
+    assert len(sn.profile(sn.convert(single()[0], "group")).layers) == 1
+
+
 def test_training_may_be_passed_on_to_group_norm():
     norm = sn.convert(Stock(), "group")
     np.testing.assert_array_equal(norm(X, training=False), norm(X, training=True))
@@ -284,15 +281,6 @@ def test_bad_options_are_named_and_change_nothing(options, message):
     with pytest.raises(ValueError, match=message):
         sn.convert(model, **options)
     assert model.to_json() == config
-
-
-def test_a_subclass_is_refused_by_name_unless_excluded_or_frozen():
-    model = keras.Sequential([keras.Input([4]), Stock(), Shifted(name="own")])
-    with pytest.raises(ValueError, match="own: Shifted is a subclass"):
-        sn.convert(model)
-    assert type(model.layers[0]) is Stock
-    sn.convert(sn.convert(model, exclude="own"), "frozen")
-    assert [(type(x), x.trainable) for x in model.layers] == [(Sync, False), (Shifted, False)]
 
 
 def test_what_has_no_batch_norm_is_refused():
@@ -381,3 +369,108 @@ def test_statistics_that_have_drifted_apart_are_levelled(mirrored):
     assert len(np.unique(copies(model.layers[0].moving_mean))) == 2
     sn.convert(model, "sync")
     np.testing.assert_array_equal(copies(model.layers[0].moving_mean), [saved] * 2)
+
+
+def test_frozen_statistics_reach_a_compiled_model_and_leave_gamma_learning():
+    model, norm = single()
+    randomize(model).compile("sgd", "mse")
+    model.train_on_batch(X, X)
+    gamma, _, *statistics = norm.get_weights()
+    sn.convert(model, frozen_statistics=True)
+    sn.convert(model, momentum=0.5).trainable = True
+    model.train_on_batch(X, X)
+    np.testing.assert_equal(norm.get_weights()[2:], statistics)
+    assert (norm.get_weights()[0] != gamma).all()
+    sn.convert(model, frozen_statistics=False).train_on_batch(X, X)
+    assert (norm.get_weights()[2] != statistics[0]).all()
+
+
+@pytest.mark.parametrize("to", ["batch", "group"])
+def test_frozen_statistics_are_not_lost_silently(to):
+    model, norm = single()
+    sn.convert(model, frozen_statistics=True)
+    with pytest.warns(UserWarning, match="`frozen_statistics=True`.*cannot keep: norm"):
+        sn.convert(model, to)
+    assert type(norm) is KINDS[to] and not hasattr(norm, "frozen_statistics")
+
+
+@pytest.mark.parametrize("when", ["first", "last", "in a model"])
+def test_a_layer_that_takes_a_list_stays_ours(when):
+    norm, x = Sync(name="shared"), keras.Input(X.shape[1:])
+    for inputs in {"first": ([X, X], X), "last": (X, [X, X]), "in a model": (x, [x, x], x)}[when]:
+        norm(inputs)
+    for to in ("batch", "group"):
+        with pytest.raises(ValueError, match="shared: The layer is called on a list"):
+            sn.convert(norm, to)
+    sn.convert(norm, momentum=0.0)([X, X + 2], training=True)
+    np.testing.assert_allclose(norm.moving_mean.numpy(), X.mean((0, 1)) + 1, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("to", KINDS)
+def test_layers_inside_parallel_convert_like_any_other(to):
+    x, twins = keras.Input(X.shape[1:]), [sn.convert(Stock(), to) for _ in range(2)]
+    parallel = sn.Parallel([Stock(), Sync()])
+    model = sn.convert(keras.Model(x, parallel([x, 2 * x])), to)
+    assert [type(norm) for norm in parallel.layers] == [KINDS[to]] * 2
+    assert type(parallel) is sn.Parallel
+    expected = [twins[0](X, training=True), twins[1](2 * X, training=True)]
+    np.testing.assert_allclose(model(X, training=True), expected, atol=1e-5)
+    assert sn.profile(model).collectives <= 2
+
+
+@pytest.mark.parametrize(
+    ("axis", "dtype"), [(-1, "float32"), (1, "float32"), (-1, "mixed_float16")]
+)
+def test_keras_group_norm_is_swapped_for_ours_and_back(axis, dtype):
+    x = np.random.default_rng(0).normal(size=(2, 4, 3, 4)).astype("f4")
+    norm, other = layers.GroupNormalization(2, axis, 0.1, dtype=dtype), Stock()
+    model = randomize(keras.Sequential([keras.Input(x.shape[1:]), norm, other]))
+    y, config, weights = model(x), model.to_json(), model.get_weights()
+    sn.convert(model, "syncnorm_group")
+    assert (type(norm), type(other)) == (Group, Stock)
+    np.testing.assert_allclose(model(x), y, atol=1e-5 if dtype == "float32" else 2e-2)
+    sn.convert(model, "keras_group")
+    np.testing.assert_array_equal(model(x), y)
+    np.testing.assert_equal(model.get_weights(), weights)
+    assert model.to_json() == config
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_a_model_in_training_can_be_handed_to_someone_without_the_package(dtype, tmp_path):
+    x = keras.Input(X.shape[1:])
+    y = Sync()(Group(channels_per_group=2, dtype=dtype)(x, training=False))
+    model = randomize(keras.Model(x, y))
+    model.compile("adam", "mse")
+    model.train_on_batch(X, X)
+    y, gamma = model(X), model.get_weights()[0]
+    sn.convert(sn.convert(model, "batch"), "keras_group").save(tmp_path / "model.keras")
+    assert b"tf_syncnorm" not in zipfile.ZipFile(tmp_path / "model.keras").read("config.json")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(loaded(X), y, atol=1e-5 if dtype == "float32" else 2e-2)
+    model.train_on_batch(X, X)
+    assert (model.get_weights()[0] != gamma).all()
+
+
+@pytest.mark.parametrize("to", [*KINDS, "frozen"])
+def test_the_conversions_of_batch_norm_leave_group_norm_alone(to):
+    model = keras.Sequential([layers.GroupNormalization(2), Group(2), Stock()])
+    sn.convert(model, to)
+    kept = [(type(x), x.trainable) for x in model.layers[:2]]
+    assert kept == [(layers.GroupNormalization, True), (Group, True)]
+
+
+def test_a_swap_that_would_change_the_result_is_refused():
+    class Doubled(layers.GroupNormalization):
+        def call(self, inputs):
+            return 2 * super().call(inputs)
+
+    masked = keras.Sequential([keras.Input(X.shape[1:]), layers.Masking(), Group(2, name="norm")])
+    for model, to, message in [
+        (masked, "keras_group", "norm: The layer is given a mask"),
+        (Group(channels_per_group=2, name="norm"), "keras_group", "norm: The layer is not built"),
+        (Doubled(name="norm"), "syncnorm_group", "norm: Doubled is a subclass"),
+        (Stock(), "syncnorm_group", "no group normalisation layer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            sn.convert(model, to)

@@ -88,6 +88,7 @@ SIGNATURES = {
     "SyncBatchNormalization.call": "(self, inputs, training=None, mask=None)",
     "GroupNormalization.call": "(self, inputs, mask=None, training=None)",
     "convert": "(model, to='sync', *, include=None, exclude=None, **options)",
+    "create": "(kind, **options)",
     "recalibrate": "(model, data, steps=None)",
     "profile": "(model)",
     "register_backend": "(name, factory)",

@@ -6,6 +6,7 @@ from tf_syncnorm import _compat, ops  # noqa: F401 (_compat checks the versions 
 from tf_syncnorm.backends import Communicator, register_backend
 from tf_syncnorm.layers import batch_norm, group_norm  # noqa: F401 (see below)
 from tf_syncnorm.layers.batch_norm import BatchNormalization as SyncBatchNormalization
+from tf_syncnorm.layers.factory import create
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.parallel import Parallel
 from tf_syncnorm.model_tools.convert import convert
@@ -20,6 +21,7 @@ __all__ = [
     "Parallel",
     "SyncBatchNormalization",
     "convert",
+    "create",
     "ops",
     "profile",
     "recalibrate",

@@ -71,6 +71,9 @@ UNAGGREGATED: dict[str, Any] = (
 # Keras 2 would round GroupNormalization's gamma and beta to the compute dtype.
 NO_AUTOCAST: dict[str, Any] = {"autocast" if KERAS_3 else "experimental_autocast": False}
 
+# The stock batch norm's weights besides gamma and beta. It has the last three only with `renorm`.
+STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
+
 SEVERAL_AXES = not KERAS_3
 
 # Keras 2's layers read a mask of numbers as weights, and count a variable momentum as a weight.

@@ -2,15 +2,23 @@
 
 import gc
 import inspect
+import types
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, tf_variable
-from tf_syncnorm._compat.models import AnyBatchNorm, Layer, built_shape, copies, strategy_of
+from tf_syncnorm._compat import KERAS_3, STATISTICS, keras, tf_variable
+from tf_syncnorm._compat.models import (
+    AnyBatchNorm,
+    Layer,
+    built_shape,
+    copies,
+    is_stock,
+    strategy_of,
+)
 
-_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
+_WEIGHT_LISTS = ("_trainable_weights", "_non_trainable_weights")
 
 
 def prepare(layer: Layer, new: Layer) -> None:
@@ -21,45 +29,114 @@ def prepare(layer: Layer, new: Layer) -> None:
     scope = layer.moving_mean.name.rpartition("/")[0]
     with strategy_of(layer).scope(), tf.name_scope(scope and f"{scope}/"):
         new.build(built_shape(layer))
-    for name in _STATISTICS:
+    for name in STATISTICS:
         if hasattr(new, name):
             getattr(new, name).assign(tf.convert_to_tensor(getattr(layer, name)))
 
 
-def become(layer: Layer, new: Layer, settings: Iterable[str]) -> None:
-    """Gives the batch norm `layer` the class of `new`, and those of its `settings`.
+def become(
+    layer: Layer, new: Layer, settings: Iterable[str], was: type, subclass: type | None = None
+) -> None:
+    """Gives `layer` the class of `new`, or `subclass`, and those of its `settings`.
 
     The object stays the same, so whatever holds it holds the new layer. So do gamma and
-    beta, and with them an optimizer's state.
+    beta, and with them an optimizer's state. What only the class `was` needs is dropped.
     """
     own, theirs = vars(layer), vars(new)
-    weights = [name for name in _STATISTICS if own.get(name) is not None]
+    weights = [name for name in STATISTICS if own.get(name) is not None]
     if not isinstance(new, AnyBatchNorm):
         _remove(layer, weights)
     elif new.built and hasattr(new.moving_mean, "values"):
-        _remove(layer, weights)
-        for name in weights:
-            setattr(layer, name, theirs[name])
+        _replace(layer, {name: theirs[name] for name in weights})
 
-    for name in vars(type(layer)(name=layer.name)).keys() - theirs.keys() - {"gamma", "beta"}:
+    beyond_xla, blank = own.get("supports_jit") is False, was(name=layer.name)
+    # Keras sets no attribute whose value the class already has, so `vars` alone would miss some.
+    stale = (vars(blank).keys() - theirs.keys()) | (set(dir(blank)) - set(dir(new)))
+    for name in stale - {"gamma", "beta"}:
         own.pop(name, None)
-    object.__setattr__(layer, "__class__", type(new))
+    object.__setattr__(layer, "__class__", subclass or type(new))
     for name, value in theirs.items():
         describes_call = name.startswith(("_call_", "call_")) and name != "_call_context_args"
-        if name in (*settings, "fused", "_data_format"):
-            setattr(layer, name, value)
-        elif name not in own or describes_call or inspect.isfunction(value):
+        if name not in own or (describes_call and not subclass):
             own[name] = value
+    for name in (*settings, "fused", "_data_format"):
+        if hasattr(new, name):
+            setattr(layer, name, getattr(new, name))
+    if beyond_xla:
+        layer.supports_jit = False
     if KERAS_3:
+        _wrap_methods(layer)
         if not isinstance(new, AnyBatchNorm):
             layer.autocast = new.autocast
-        # Keras 3 wraps `build` in a closure over `new`, which must now act on `layer`.
-        object.__setattr__(new, "__dict__", own)
+    if type(layer) is keras.layers.GroupNormalization:
+        _suit_stock_group_norm(layer)
+
+
+def _wrap_methods(layer: Layer) -> None:
+    """Keras 3's `__new__` wraps `build` in a closure. This takes a new object's for `layer`."""
+    kind: Any = type(layer)
+    donor = kind.__new__(kind)
+    for name, wrapper in vars(donor).items():
+        if inspect.isfunction(wrapper):
+            vars(layer)[name] = wrapper
+            for cell in wrapper.__closure__ or ():
+                if (held := cell.cell_contents) is donor:
+                    cell.cell_contents = layer
+                elif inspect.ismethod(held) and held.__self__ is donor:
+                    cell.cell_contents = types.MethodType(held.__func__, layer)
+
+
+def _suit_stock_group_norm(layer: Layer) -> None:
+    if KERAS_3:  # A functional model has noted `mask=None`, an argument that this layer lacks.
+        for node in layer._inbound_nodes:
+            node.arguments.kwargs.pop("mask", None)
+    elif layer.built and layer.compute_dtype != layer.variable_dtype:
+        casting = inspect.getmodule(keras.layers.Layer).autocast_variable  # type: ignore[union-attr]
+        weights = {n: w for n in ("gamma", "beta") if (w := getattr(layer, n)) is not None}
+        plain = {n: w for n, w in weights.items() if not isinstance(w, casting.AutoCastVariable)}
+        _replace(layer, {n: casting.create_autocast_variable(w) for n, w in plain.items()})
+
+
+def is_given_a_mask(layer: Layer) -> bool:
+    """Whether a functional model passes one to `layer`, by hand or with its input."""
+    for node in layer._inbound_nodes:
+        kwargs = node.arguments.kwargs if KERAS_3 else node.call_kwargs
+        masks = [getattr(x, "_keras_mask", None) for x in tf.nest.flatten(node.input_tensors)]
+        if any(mask is not None for mask in (kwargs.get("mask"), *masks)):
+            return True
+    return False
+
+
+def is_given_a_list(layer: Layer) -> bool:
+    """Whether its first call, its last, or one in a functional model was on a list of maps."""
+    shape = (layer.get_build_config() or {}).get("input_shape") or [None]
+    given = [shape[0], layer.input_spec, *(_first_argument(n) for n in layer._inbound_nodes)]
+    return any(isinstance(value, list | tuple | tf.TensorShape) for value in given)
+
+
+def _first_argument(node: Any) -> Any:
+    return next(iter(node.arguments.args if KERAS_3 else node.call_args), None)
+
+
+def statistics_methods() -> set[str]:
+    """The private methods of the stock batch norm, none of which our layer trains with."""
+    added = set(dir(keras.layers.BatchNormalization)) - set(dir(keras.layers.Layer))
+    methods = (n for n in added if inspect.isfunction(getattr(keras.layers.BatchNormalization, n)))
+    return {name for name in methods if name.startswith("_")}
+
+
+def trainable_twin(layer: Layer, kind: type) -> Layer:
+    """An object of the class `kind` that shares the weights of `layer`, but not its attributes."""
+    twin: Layer = object.__new__(kind)
+    for name, value in vars(layer).items():
+        vars(twin)[name] = value.copy() if type(value) in (list, set, dict) else value
+    vars(twin)["_trainable"] = True
+    return twin
 
 
 def level_statistics(layer: Layer) -> None:
     """Gives all replicas the first one's statistics. Keras 3's stock layer lets them drift."""
-    for name in _STATISTICS:
+    for name in STATISTICS:
         if KERAS_3 and (weight := vars(layer).get(name)) is not None:
             for copy in copies(weight)[1:]:
                 copy.assign(copies(weight)[0])
@@ -73,6 +150,17 @@ def _remove(layer: Layer, weights: list[str]) -> None:
             del vars(layer)[name]
         else:
             delattr(layer, name)
+
+
+def _replace(layer: Layer, weights: dict[str, Any]) -> None:
+    """Each Keras 2 weight takes the place of the old one, because files go by their order."""
+    successors = {id(getattr(layer, name)): weight for name, weight in weights.items()}
+    lists = {name: list(vars(layer)[name]) for name in _WEIGHT_LISTS}
+    _remove(layer, list(weights))
+    for name, weight in weights.items():
+        setattr(layer, name, weight)
+    for name, old in lists.items():
+        vars(layer)[name][:] = [successors.get(id(weight), weight) for weight in old]
 
 
 def _instances(kind: type) -> list[Any]:
@@ -100,18 +188,21 @@ def forget_traces(layers: list[Layer]) -> None:
             cache.clear()
 
 
-def compiled_models(layers: list[Layer]) -> dict[Layer, set[Layer]]:
-    """Every compiled model that holds some of `layers`, and which."""
-    models = _instances(keras.Model)
-    compiled = (
-        m for m in models if vars(m).get("compiled") or vars(m).get("_compiled_trainable_state")
-    )
-    return {m: held for m in compiled if (held := set(m._flatten_layers()).intersection(layers))}
+def holders(layers: list[Layer]) -> dict[Layer, set[Layer]]:
+    """Which of `layers` each compiled model holds, and each layer or model of a user's class."""
+    wanted, tracked = set(layers), "_layers" if KERAS_3 else "_self_tracked_trackables"
+    parents = (x for x in _instances(keras.layers.Layer) if vars(x).get(tracked))
+    found = (x for x in parents if _is_compiled(x) or not is_stock(type(x)))
+    return {x: held for x in found if (held := wanted.intersection(x._flatten_layers()))}
+
+
+def _is_compiled(model: Layer) -> bool:
+    return bool(vars(model).get("compiled") or vars(model).get("_compiled_trainable_state"))
 
 
 def compiles_whole(model: Layer) -> bool:
     """Whether `compile` asked the model's layers about XLA, as Keras 3's does, and they agreed."""
-    return KERAS_3 and bool(vars(model).get("_jit_compile"))
+    return KERAS_3 and _is_compiled(model) and bool(vars(model).get("_jit_compile"))
 
 
 def note_trainable(model: Layer, layers: set[Layer]) -> None:

@@ -4,13 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm._compat import STATISTICS
 from tf_syncnorm.core import passes
 from tf_syncnorm.core.context import Context
 from tf_syncnorm.core.statistics import Moments, dtype_for
 from tf_syncnorm.layers import moving
 from tf_syncnorm.layers.shards import Shard
-
-_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
 
 
 def train(shard: Shard, batch: passes.Batch, context: Context) -> Any:
@@ -19,7 +18,7 @@ def train(shard: Shard, batch: passes.Batch, context: Context) -> Any:
     old = tuple(map(tf.convert_to_tensor, (layer.renorm_mean, layer.renorm_stddev)))
     maps = [tf.cast(x, dtype) for x in shard.maps]
     norm = shard.norm()._replace(maps=maps, gamma=None, beta=None)
-    weights = [getattr(layer, name) for name in _STATISTICS]
+    weights = [getattr(layer, name) for name in STATISTICS]
     rates = (moving.rate(layer, momentum) for momentum in (layer.momentum, layer.renorm_momentum))
     tracker = moving.Tracker(weights, _follow, [tf.constant(layer.epsilon, dtype), *rates])
     (found,) = moving.track([norm], [tracker], batch, context)

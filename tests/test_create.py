@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import tf_syncnorm as sn
+from tests.helpers import keras
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [
+        (("sync", "SyncBN"), sn.SyncBatchNormalization),
+        (("batch", "BN"), keras.layers.BatchNormalization),
+        (("group", "GN"), sn.GroupNormalization),
+        (("frozen", "FrozenBN"), sn.SyncBatchNormalization),
+    ],
+)
+def test_a_word_gives_its_layer_with_the_options(words, kind):
+    for word in words:
+        layer = sn.create(word, epsilon=0.25, name="norm")
+        assert (type(layer), layer.epsilon, layer.name) == (kind, 0.25, "norm")
+        assert layer.trainable == ("frozen" not in words)
+
+
+def test_the_statistics_of_a_frozen_layer_never_thaw():
+    layer, x = sn.create("frozen", epsilon=3.0), np.array([[2.0], [6.0]], "f4")
+    layer.trainable = True
+    np.testing.assert_allclose(layer(x, training=True), x / 2)
+    assert [weight.item() for weight in layer.get_weights()[2:]] == [0, 1]
+    assert sn.create("frozen", trainable=True).trainable
+
+
+@pytest.mark.parametrize("kind", ["syncbn", None, ["sync"]])
+def test_an_unknown_word_is_named_with_the_known_ones(kind):
+    with pytest.raises(ValueError, match="`kind` must be one of .*'SyncBN'.*Received: kind="):
+        sn.create(kind)

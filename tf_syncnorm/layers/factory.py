@@ -1,0 +1,41 @@
+"""Builds the norm layer that a word in a config names."""
+
+import functools
+from typing import Any
+
+from tf_syncnorm._compat import keras
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.layers.group_norm import GroupNormalization
+
+_KINDS = {
+    "sync": BatchNormalization,
+    "batch": keras.layers.BatchNormalization,
+    "group": GroupNormalization,
+    "frozen": functools.partial(BatchNormalization, frozen_statistics=True, trainable=False),
+}
+_KINDS |= zip(("SyncBN", "BN", "GN", "FrozenBN"), list(_KINDS.values()), strict=True)
+
+
+def create(kind: str, **options: Any) -> Layer:
+    """Returns a new normalisation layer of the kind that a word names.
+
+    Model code that calls this can take its kind of normalisation from a config.
+
+    >>> layer = create("GN", groups=4, name="stem_norm")
+    >>> type(layer).__name__, layer.groups
+    ('GroupNormalization', 4)
+
+    Args:
+        kind: "sync" or "SyncBN" for `SyncBatchNormalization`; "batch" or "BN" for Keras's
+            `BatchNormalization`; "group" or "GN" for our `GroupNormalization`; "frozen" or
+            "FrozenBN" for a `SyncBatchNormalization` with `frozen_statistics=True` and
+            `trainable=False`, in which nothing learns.
+        **options: The arguments of the layer's constructor.
+
+    Returns:
+        The layer, not yet built.
+    """
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ValueError(f"`kind` must be one of {list(_KINDS)}. Received: kind={kind!r}")
+    return _KINDS[kind](**options)

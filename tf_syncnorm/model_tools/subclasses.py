@@ -1,0 +1,181 @@
+"""Synchronises a user's subclass of BatchNormalization, by putting our layer beneath it.
+
+The subclass's own code still runs, and its `super().call` reaches our layer.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm._compat import derived, in_place, keras
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.layers.batch_norm import BatchNormalization
+
+_StockLayer = keras.layers.BatchNormalization
+SETTINGS = ("synchronized", "backend", "replicas_per_group", "frozen_statistics")
+# A prime, so that a tensor's size tells whether it still has a part for each sample.
+_SAMPLES = 1009
+_INNER_GRAPHS = ("f", "body", "then_branch", "else_branch")
+_checked: weakref.WeakSet[Layer] = weakref.WeakSet()
+
+
+def settings(layer: Layer) -> dict[str, Any]:
+    """The values that `convert` can set on a batch norm. A momentum in a variable is left out."""
+    names = SETTINGS if isinstance(layer, BatchNormalization) else ("synchronized",)
+    numbers = {name: getattr(layer, name) for name in ("momentum", "epsilon")}
+    found = {name: float(value) for name, value in numbers.items() if not tf.is_tensor(value)}
+    return found | {name: getattr(layer, name) for name in names}
+
+
+class _Above(derived.Derived):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        _check_once_built(self)
+        return outputs
+
+    def _record(self) -> dict[str, Any]:
+        return settings(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Layer:
+        layer = cls._original.from_config({k: v for k, v in config.items() if k != derived.KEY})
+        return _synchronise(layer, config.get(derived.KEY, {}).get("record", {}))
+
+
+class _Beneath(BatchNormalization):
+    def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+        # Many subclasses pass `tf.logical_and(training, self.trainable)`. As a tensor it would
+        # put the collectives in a `tf.cond`, where a strategy cannot run them.
+        if tf.is_symbolic_tensor(training):
+            known = compat.constant_value(training)
+            training = training if known is None else bool(known)
+        return super().call(inputs, training=training, mask=mask)
+
+    def get_config(self) -> dict[str, Any]:
+        """The stock layer's, because the user's constructor knows none of our settings."""
+        return dict(super(BatchNormalization, self).get_config())
+
+
+@keras.utils.register_keras_serializable("tf_syncnorm")
+class ConvertedSubclass(keras.layers.Layer):
+    """What a saved config names in place of a converted subclass."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Layer:
+        return _synchronise(*derived.revive(config))
+
+
+def _synchronise(layer: Layer, saved: dict[str, Any]) -> Layer:
+    new = BatchNormalization.from_config({"name": layer.name, **saved})
+    _check_names(layer)
+    kind = synchronised(derived.original_class(layer))
+    in_place.become(layer, new, ["synchronized", *saved], was=_StockLayer, subclass=kind)
+    return layer
+
+
+@functools.cache
+def synchronised(original: type) -> type:
+    """The class that a layer of the class `original` gets."""
+    return derived.derive(original, (_Above, original, _Beneath), synchronised, ConvertedSubclass)
+
+
+def own_names(layer: Layer) -> set[str]:
+    """What the user's classes define."""
+    classes = derived.original_class(layer).__mro__
+    theirs = (c for c in classes if c not in BatchNormalization.__mro__ and not compat.is_stock(c))
+    return {name for kind in theirs for name in vars(kind)}
+
+
+def check(layer: Layer) -> None:
+    """Refuses a subclass that would not be wholly synchronised.
+
+    The `call` of a layer that is not built yet is checked when the layer is first called.
+    """
+    _check_names(layer)
+    if layer.built:
+        _check_call(layer)
+
+
+def _check_names(layer: Layer) -> None:
+    kind, own = derived.original_class(layer), own_names(layer)
+    if not issubclass(kind, compat.STOCK_BATCH_NORMS):
+        raise _refusal(layer, "is TensorFlow 1's layer, which freezes in another way")
+    if replaced := own & in_place.statistics_methods():
+        raise _refusal(layer, f"does its own statistics in `{min(replaced)}`")
+    if not isinstance(layer, BatchNormalization):
+        ours = {*dir(BatchNormalization), *SETTINGS, "_identity"} - {*dir(_StockLayer)}
+        if taken := (own | vars(layer).keys()) & ours - {"synchronized", "supports_jit"}:
+            raise _refusal(layer, f"has its own `{min(taken)}`, a name that our layer needs")
+
+
+@tf.autograph.experimental.do_not_convert
+def _check_once_built(layer: Layer) -> None:
+    try:
+        _check_call(layer)
+    except ValueError as error:
+        raise ValueError(f"`convert` could not synchronise '{layer.name}': {error}") from error
+
+
+def _check_call(layer: Layer) -> None:
+    if layer in _checked or own_names(layer).isdisjoint({"call", "__call__"}):
+        return
+    try:
+        # A new thread is outside the caller's graph, strategy and Keras call.
+        with ThreadPoolExecutor(1) as thread:
+            graph, reached = thread.submit(_trace, layer).result()
+    except Exception as error:
+        reason = f"could not be traced on one tensor ({type(error).__name__})"
+        raise _refusal(layer, f"{reason}, so it may do its own statistics") from error
+    if not reached:
+        raise _refusal(layer, "does its own statistics, and does not train through `super().call`")
+    if op := next(filter(_pools_samples, _operations(graph)), None):
+        raise _refusal(layer, f"does its own statistics, with a {op.type} over the batch")
+    _checked.add(layer)
+
+
+def _trace(layer: Layer) -> tuple[tf.Graph, bool]:
+    """The graph of a training call without the stock layer's part, and whether it had one."""
+    calls = []
+
+    def call(self: Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+        calls.append(training)
+        return inputs
+
+    hollow = type(
+        "Hollow", (_StockLayer,), {"call": tf.autograph.experimental.do_not_convert(call)}
+    )
+    twin = in_place.trainable_twin(layer, type("Twin", (derived.original_class(layer), hollow), {}))
+    shape = [_SAMPLES, *(size or 8 for size in compat.built_shape(layer)[1:])]
+    function = tf.function(lambda x: twin(x, training=True))
+    graph = function.get_concrete_function(tf.TensorSpec(shape, layer.compute_dtype)).graph
+    return graph, bool(calls)
+
+
+def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:
+    for op in graph.get_operations():
+        for attribute in _INNER_GRAPHS:
+            if attribute in op.node_def.attr:
+                yield from _operations(compat.subgraph(op, attribute))
+        yield op
+
+
+def _pools_samples(op: tf.Operation) -> bool:
+    if op.type.startswith("FusedBatchNorm"):
+        return bool(op.get_attr("is_training")) and op.inputs[0].shape[0] != 1
+    taken, given = (
+        [(t.shape.num_elements() or 0) % _SAMPLES == 0 for t in tensors if t.dtype.is_floating]
+        for tensors in (op.inputs, op.outputs)
+    )
+    return any(taken) and bool(given) and not any(given)
+
+
+def _refusal(layer: Layer, reason: str) -> ValueError:
+    return ValueError(
+        f"{type(layer).__name__} is a subclass of BatchNormalization that {reason}. Name the "
+        "layer in `exclude`, or derive its class from `SyncBatchNormalization`."
+    )
