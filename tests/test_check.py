@@ -10,7 +10,6 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from examples import digits
 from tests.helpers import KERAS_3, Counting, copies, keras
 from tests.test_recalibrate import Stock, Sync, X, chain, dataset, deep, hidden, layers
 from tf_syncnorm._compat import models as compat
@@ -308,6 +307,8 @@ def test_a_pattern_converts_its_layers_and_no_others(chosen):
 @once
 def test_on_digits_sync_is_needed_at_1_image_a_replica_and_not_at_32(mirrored):
     """docs/benchmarks/accuracy.json has what the stock layer then does to the accuracy."""
+    from examples import digits  # Late, since the ranks of every launch import this file.
+
     (images, _), _ = digits.load()
     with mirrored(4).scope():
         model = digits.network()

@@ -17,7 +17,9 @@ from examples import digits
 from tests import oracle
 from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
 from tests.helpers import copies, distribute, stock_batch_norm
+from tests.test_check import spread_of, states
 from tests.test_recalibrate import X, assert_holds, chain, dataset, deep, hidden
+from tf_syncnorm.model_tools.check import check as check_model
 
 pytestmark = pytest.mark.newest
 once = pytest.mark.once
@@ -289,6 +291,25 @@ def test_recalibrate_matches_numpy_with_a_short_last_batch(per_group, form, rows
     assert "f64" not in tpu(4).programs[-1]
     assert_holds(model.layers[0], x)
     assert_holds(model.layers[-1], hidden(np.split(x, ends)))
+
+
+def test_check_counts_the_replicas_and_measures_a_short_batch_without_float64():
+    with tpu(4).scope():
+        model = chain(
+            sn.SyncBatchNormalization(),
+            sn.SyncBatchNormalization(replicas_per_group=2),
+            tf.keras.layers.BatchNormalization(synchronized=True),
+            tf.keras.layers.BatchNormalization(),
+        )
+    earlier = len(tpu(4).programs)
+    report = check_model(model, dataset(X[:30], 16))
+    assert [replicas for _, replicas in states(report).values()] == [4, 2, 4, 1]
+    assert len(report.findings) == 1
+    wanted = spread_of([np.split(X[:16], 4), np.split(X[16:30], [4, 8, 12])])
+    assert report.layers[0].spread == pytest.approx(wanted, rel=1e-4)
+    programs = tpu(4).programs[earlier:]
+    assert all(all_reduces(program) and "f64" not in program for program in programs)
+    assert is_padded(programs[-1])
 
 
 def test_recalibrate_names_what_it_cannot_trace():

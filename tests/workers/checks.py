@@ -18,6 +18,10 @@ import tf_syncnorm as sn
 from tests import oracle
 from tests.cases import assert_close, cases, find, step
 from tests.helpers import keras
+from tests.test_check import follow, lag_of, saying, spread_of, states
+from tests.test_recalibrate import Stock, Sync, X, chain
+from tf_syncnorm._compat import models as compat
+from tf_syncnorm.model_tools.check import check as check_model
 
 # The `once` marker, for checks inside a launch: tf-keras repeats only what Keras can affect.
 ONCE = os.environ.get("TF_USE_LEGACY_KERAS") != "1"
@@ -31,6 +35,10 @@ class World:
     backend: str = "auto"
     collective: str = "HorovodAllreduce"
     strategy: tf.distribute.Strategy = dataclasses.field(default_factory=tf.distribute.get_strategy)
+
+    @property
+    def replicas(self):
+        return max(self.size, self.strategy.num_replicas_in_sync)
 
     def on_replicas(self, function, wrap=lambda function: function):
         """{rank: `function(rank)`} for this process's replicas."""
@@ -297,7 +305,64 @@ def small_model(norm=sn.SyncBatchNormalization, layers=2):
     return keras.Model(inputs, x)
 
 
-SHARED = named(
+def check_reports_each_layers_reach_and_figures(world):
+    with world.strategy.scope():
+        options = {"backend": world.backend, "name": "halves"}
+        model = chain(
+            Sync(backend=world.backend, name="all"),
+            Sync(replicas_per_group=world.replicas // 2, **options),
+            Stock(synchronized=True, name="theirs"),
+        )
+    if world.replicas > world.size:
+        data, batches = X[:32], [np.split(X[:32], world.replicas)]
+    else:  # Rank 1 runs out of data first.
+        data, batches = (
+            iter([X[10:30]] if world.rank else [X[:10], X[30:]]),
+            [[X[:10], X[10:30]], [X[30:]]],
+        )
+    report = check_model(model, data)
+    found = states(report)
+    for finding in report.findings:
+        follow(finding, model)
+    mended = check_model(model)
+
+    everyone, alone = ("synchronised", world.replicas), ("local", 1)
+    others = [("synchronised", 2), everyone] if world.replicas == 4 else [alone, alone]
+    assert list(found.values()) == [everyone, *others]
+    assert report.ok == (world.replicas == 4)
+    wanted = spread_of(batches), lag_of(np.concatenate(tf.nest.flatten(batches)))
+    np.testing.assert_allclose([report.layers[0].spread, report.layers[0].lag], wanted, 1e-4)
+    assert mended.ok, mended
+    assert list(states(mended).values())[::2] == [everyone] * 2
+
+
+def check_tells_every_rank_what_one_has_wrong(world):
+    with world.strategy.scope():
+        norms = [Sync(backend=world.backend, name=f"{n}_of_{world.rank}") for n in "abc"]
+        model = chain(*norms)
+    shorter = chain(*norms[: 3 - world.rank])
+    fewer = check_model(shorter, X)
+    norms[1].trainable = world.rank == 0
+    frozen = check_model(model, X)
+    norms[1].trainable = True
+    for layer, value in zip(norms, (0.0, 0.5, np.nan), strict=True):
+        if world.rank:
+            compat.copies(layer.moving_mean)[-1].assign([0, value, 0])
+    spoilt = check_model(model)
+    with pytest.raises(ValueError, match="every process passes `data`"):
+        check_model(model, X if world.rank else None)
+
+    assert saying("models differ", fewer.findings)
+    assert f"'b_of_{world.rank}'" in saying("models differ", frozen.findings)
+    assert [row.agree for row in spoilt.layers] == [True, False, False]
+    assert f"of b_of_{world.rank} have" in saying("drifted apart", spoilt.findings)
+    assert f"of c_of_{world.rank} are" in saying("not finite", spoilt.findings)
+
+
+CHECK = named(
+    check_reports_each_layers_reach_and_figures, check_tells_every_rank_what_one_has_wrong
+)
+SHARED = CHECK | named(
     one_collective_each_way,
     second_derivatives_eagerly,
     second_derivatives_in_groups,

@@ -256,6 +256,7 @@ CHECKS = checks.oracle_checks(4, ["groups_of_2_nan"], matches_the_oracle) | chec
     groups_within_a_worker_update_as_the_general_route_does,
     an_rnn_cell_can_hold_the_layer,
 )
+CHECKS |= checks.CHECK
 if checks.ONCE:
     CHECKS |= checks.named(
         groups_within_a_worker_wait_for_no_other,
