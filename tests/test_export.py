@@ -189,7 +189,7 @@ def pyramid(training):
 
 
 def masked_and_channels_first(training):
-    inputs = keras.Input((5, 6, 3))
+    inputs = keras.Input((None, 6, 3))
     x = sn.SyncBatchNormalization(axis=2)(inputs, training=training)
     x = sn.GroupNormalization(2, axis=2)(x)
     x = keras.layers.Masking()(keras.layers.ReLU()(x))

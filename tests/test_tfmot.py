@@ -158,3 +158,11 @@ def test_the_model_tools_see_through_the_wrappers(mirrored, tool):
     expected = moments(before.predict(2 * X, batch_size=8, verbose=0))
     sn.recalibrate(model, tf.data.Dataset.from_tensor_slices(2 * X).batch(8))
     np.testing.assert_allclose(moving(model), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", [sn.SyncBatchNormalization, stock_batch_norm])
+def test_a_pruned_model_is_recalibrated_before_its_first_step(norm):
+    model = wrapped("prune", network(norm))
+    expected = moments(model.layers[0](X))
+    sn.recalibrate(model, tf.data.Dataset.from_tensor_slices(X).batch(8))
+    np.testing.assert_allclose(moving(model), expected, atol=1e-5)

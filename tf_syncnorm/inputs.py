@@ -126,7 +126,8 @@ def align_mask(
         )
     weights = weights and mask.dtype != tf.bool
     mask = tf.cast(mask, dtype_for(x) if weights else tf.bool)
-    mask = mask[tuple(slice(None) if a in covered else None for a in range(rank))]
+    for axis in sorted(set(range(rank)) - set(covered)):  # TFLite has no slice that adds an axis.
+        mask = tf.expand_dims(mask, axis)
     single = [a for a in channels if mask.shape[a] == 1 and not weights]
     sizes = [1 if a in single else size for a, size in enumerate(frames.sizes(x))]
     mask = tf.broadcast_to(mask, sizes)

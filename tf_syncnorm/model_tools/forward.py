@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_syncnorm import backends
 from tf_syncnorm._compat import models as compat
-from tf_syncnorm._compat import tracing
+from tf_syncnorm._compat import toolkit, tracing
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.core import context, passes
 from tf_syncnorm.layers.shards import Normalized, Shard, uses_batch
@@ -40,6 +40,8 @@ class Forward:
         """Inside, the batch norms train and the rest infers. Afterwards nothing has changed."""
         training = list(filter(uses_batch, self.layers))
         holders = {holder for layer in training for route in found[layer] for holder in route}
+        # The toolkit's wrappers prune and quantise as in inference. Their norm still trains.
+        holders -= set(filter(toolkit.is_wrapper, holders))
         with contextlib.ExitStack() as stack:
             stack.callback(snapshot([self.model, *self.layers]))
             stack.callback(compat.clear_losses, self.model)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import building
+from tf_syncnorm._compat import building, toolkit
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.batch_norm import BatchNormalization
@@ -53,6 +53,7 @@ def instead_of_training(
 
     @tf.autograph.experimental.do_not_convert
     def call(self: Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+        training = toolkit.training_flag(self, training)
         if tf.is_tensor(training):
             training = tf.get_static_value(training) != 0
         if training and self.trainable and not building():
