@@ -48,6 +48,13 @@ def workers() -> timing.Row:
     }
 
 
+def pyramid() -> timing.Row:
+    return {
+        "2 Horovod ranks": run("pyramid", "horovod", launcher=horovodrun("gloo", 2)),
+        "2 workers": run("pyramid", "workers"),
+    }
+
+
 def collectives() -> list[timing.Row]:
     rows = []
     for backend in ("mirrored", "workers", "gloo", "mpi"):
@@ -64,6 +71,7 @@ PARTS: dict[str, Callable[[], Any]] = {
     "scaling": lambda: run("scaling"),
     "horovod": horovod,
     "workers": workers,
+    "pyramid": pyramid,
     "collectives": collectives,
     "accuracy": lambda: run("accuracy"),
 }

@@ -127,6 +127,18 @@ def workers(results: Row) -> str:
     return table(head, (line(*item) for item in results.items()))
 
 
+def pyramid(results: Row) -> str:
+    forms = {"each_level": "A layer for each level", "parallel": "`Parallel`", "list": "A list"}
+    lines = []
+    for where, times in results.items():
+        added = {form: times[form]["ms"] - times[f"{form}_no_sync"]["ms"] for form in forms}
+        for form, label in forms.items():
+            fall = f"{added['each_level'] / added[form]:.1f}×"
+            steps = ms(times[f"{form}_no_sync"]), ms(times[form])
+            lines.append([where, label, *steps, f"{added[form]:.1f}", fall])
+    return table(["Head; ms", "Form", "No sync", "Sync", "Sync adds", "Falls by"], lines)
+
+
 def size_label(size: int) -> str:
     return f"{size / 1e3:.0f} kB" if size < 1e6 else f"{size / 1e6:g} MB"
 

@@ -1,0 +1,120 @@
+"""Images of many sizes with a class for each pixel: composed here, or read from your folders."""
+
+import sys
+from pathlib import Path
+
+import digits
+import numpy as np
+from PIL import Image, ImageOps
+from sklearn.datasets import load_sample_images
+
+# An RGB image of bytes, and each pixel's class, which is UNKNOWN where nobody has labelled it.
+Scene = tuple[np.ndarray, np.ndarray]
+UNKNOWN = -1
+DIGITS = (0, 1, 7)
+
+
+def compose(count: int) -> list[Scene]:
+    """Handwritten digits of several sizes on parts of two photos, in light that varies.
+
+    scikit-learn ships the photos, which are by danielbuechele and vultilion (CC BY 2.0).
+    """
+    rng, photos = np.random.default_rng(0), load_sample_images().images
+    (glyphs, values), _ = digits.load()
+    scenes = []
+    for _ in range(count):
+        height, width = rng.integers(48, 97, 2)
+        photo = photos[rng.integers(2)]
+        top, left = (
+            rng.integers(n - m) for n, m in zip(photo.shape, (height, width), strict=False)
+        )
+        image = photo[top : top + height, left : left + width] * 0.6
+        labels = np.zeros((height, width), "int32")
+        # Most of an image shows one thing, so its own statistics differ from the data's.
+        kind = rng.integers(len(DIGITS))
+        for _ in range(rng.integers(1, 3)):
+            side = rng.integers(24, 45)
+            glyph = rng.choice(glyphs[values == DIGITS[kind], ..., 0])
+            ink = (
+                np.asarray(Image.fromarray(glyph).resize((side, side), Image.Resampling.BICUBIC))
+                > 0.4
+            )
+            y, x = rng.integers(height - side), rng.integers(width - side)
+            box = np.s_[y : y + side, x : x + side]
+            image[box][ink], labels[box][ink] = rng.uniform(170, 255, 3), 1 + kind
+        scenes.append(((image * rng.uniform(0.6, 1)).astype("uint8"), labels))
+    return scenes
+
+
+def read(images: Path, masks: Path, longest: int) -> list[Scene]:
+    """Pairs each image with the mask of its name, and shrinks both to at most `longest` pixels.
+
+    Each value or colour in the masks is a class. Among more than two values, 255 is unlabelled.
+    """
+    found, scenes = _files(masks, "--masks"), []
+    for name, path in _files(images, "--images").items():
+        if name not in found:
+            sys.exit(f"{path} has no mask: add {masks / name}.png, or remove the image.")
+        image, mask = _open(path), _open(found[name])
+        if image.size != mask.size:
+            sys.exit(
+                f"{found[name]} is {mask.width} × {mask.height} pixels, but {path} is "
+                f"{image.width} × {image.height}. Give them one size."
+            )
+        if found[name].suffix.lower() in (".jpg", ".jpeg"):
+            sys.exit(f"{found[name]} is a JPEG, which blurs the classes. Save the masks as PNG.")
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
+            image = Image.fromarray((np.asarray(image) >> 8).astype("uint8"))
+        image = image.convert("RGB")
+        image.thumbnail((longest, longest))
+        scenes.append(
+            (np.asarray(image), _values(mask.resize(image.size, Image.Resampling.NEAREST)))
+        )
+
+    values = np.unique(np.concatenate([np.unique(labels) for _, labels in scenes]))
+    classes = values[values != 255] if len(values) > 2 else values
+    if len(scenes) < 10 or not 2 <= len(classes) <= 256:
+        sys.exit(
+            "Training needs at least 10 images, and masks with 2 to 256 values or colours. Found "
+            f"{len(scenes)} images in {images}, and {len(classes)} values in {masks}."
+        )
+    return [
+        (
+            image,
+            np.where(np.isin(mask, classes), np.searchsorted(classes, mask), UNKNOWN).astype(
+                "int32"
+            ),
+        )
+        for image, mask in scenes
+    ]
+
+
+def _files(folder: Path, flag: str) -> dict[str, Path]:
+    """The pictures in `folder`, by their path in lower case and without its suffix."""
+    files: dict[str, Path] = {}
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        hidden = any(part.startswith(".") for part in relative.parts)
+        if not hidden and Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN:
+            other = files.setdefault(relative.with_suffix("").as_posix().lower(), path)
+            if other != path:
+                sys.exit(f"{other} and {path} have the same name. Rename or remove one.")
+    if not files:
+        sys.exit(f"{flag} needs a folder of pictures, and there is none in {folder}.")
+    return files
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as file:
+            return ImageOps.exif_transpose(file)
+    except OSError as error:
+        sys.exit(f"Cannot read {path} ({error}). Repair or remove it.")
+
+
+def _values(mask: Image.Image) -> np.ndarray:
+    """A number for each pixel. A grey has the same one whichever way it was saved."""
+    if mask.mode == "P" or mask.mode.startswith("I"):
+        return np.asarray(mask, "int32")
+    red, green, blue = np.moveaxis(np.asarray(mask.convert("RGB"), "int32"), -1, 0)
+    return np.where((red == green) & (green == blue), red, 1 << 24 | red << 16 | green << 8 | blue)
