@@ -11,7 +11,9 @@ VENV = .venv/tf$(TF)
 TF_KERAS = $(if $(filter-out 2.15,$*),"tf-keras==$*.*")
 WITH_2.19 = "keras==3.8.*"
 WITH_2.20 = jax
-WITH_$(NEWEST) = jax keras-hub
+WITH_$(NEWEST) = jax keras-hub ai-edge-litert onnxruntime "tf2onnx>=1.17" dm-tree mock
+# It pins an absl-py that is older than TensorFlow's. Its other needs are on the line above.
+ALONE_$(NEWEST) = "tensorflow-model-optimization==0.8.*"
 LEGACY = $(and $(filter 2,$(KERAS)),$(filter-out 2.15,$(TF)))
 SELECT ?= $(if $(filter $(NEWEST),$(TF)),$(if $(LEGACY),not once),not newest)
 RUN = PATH="$(CURDIR)/$(VENV)/bin:$$PATH" TF_USE_LEGACY_KERAS=$(if $(LEGACY),1,0) $(VENV)/bin/python
@@ -113,6 +115,7 @@ nccl: $(VENV)/.test
 
 .venv/tf%/.test: .venv/tf%/.tensorflow setup.py
 	$(PIP) "tensorflow==$*.*" -e ".[test]" $(TF_KERAS) $(WITH_$*)
+	$(if $(ALONE_$*),$(PIP) --no-deps $(ALONE_$*))
 	touch $@
 
 .venv/tf%/.horovod: .venv/tf%/.test $(wildcard tf_syncnorm/_commands/install_horovod.py tf_syncnorm/_commands/horovod_patches/*.*)

@@ -12,11 +12,12 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests.helpers import KERAS_3, Counting, copies, keras
 from tests.test_recalibrate import Stock, Sync, X, chain, dataset, deep, hidden, layers
+from tf_syncnorm import check
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm.backends import launchers
 from tf_syncnorm.core import frames, islands
 from tf_syncnorm.model_tools import tree
-from tf_syncnorm.model_tools.check import check, patterns
+from tf_syncnorm.model_tools.check import patterns
 
 once = pytest.mark.once
 

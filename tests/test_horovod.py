@@ -70,5 +70,5 @@ def test_one_trace_serves_an_elastic_run_that_grows_and_loses_a_rank(tmp_path):
 @pytest.mark.once
 def test_without_horovod_the_error_says_what_to_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "horovod.tensorflow", None)
-    with pytest.raises(ImportError, match="tools/install_horovod.py"):
+    with pytest.raises(ImportError, match="python -m tf_syncnorm install-horovod"):
         sn.ops.moments(tf.ones((2, 3)), backend="horovod")

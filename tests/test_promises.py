@@ -87,6 +87,7 @@ SIGNATURES = {
     "Parallel.call": "(self, inputs, training=None, mask=None)",
     "SyncBatchNormalization.call": "(self, inputs, training=None, mask=None)",
     "GroupNormalization.call": "(self, inputs, mask=None, training=None)",
+    "check": "(model, data=None)",
     "convert": "(model, to='sync', *, include=None, exclude=None, **options)",
     "create": "(kind, **options)",
     "recalibrate": "(model, data, steps=None)",

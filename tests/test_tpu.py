@@ -19,7 +19,6 @@ from tests.cases import Case, assert_close, cases, find, run_on_strategy, step
 from tests.helpers import copies, distribute, stock_batch_norm
 from tests.test_check import spread_of, states
 from tests.test_recalibrate import X, assert_holds, chain, dataset, deep, hidden
-from tf_syncnorm.model_tools.check import check as check_model
 
 pytestmark = pytest.mark.newest
 once = pytest.mark.once
@@ -302,7 +301,7 @@ def test_check_counts_the_replicas_and_measures_a_short_batch_without_float64():
             tf.keras.layers.BatchNormalization(),
         )
     earlier = len(tpu(4).programs)
-    report = check_model(model, dataset(X[:30], 16))
+    report = sn.check(model, dataset(X[:30], 16))
     assert [replicas for _, replicas in states(report).values()] == [4, 2, 4, 1]
     assert len(report.findings) == 1
     wanted = spread_of([np.split(X[:16], 4), np.split(X[16:30], [4, 8, 12])])

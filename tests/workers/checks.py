@@ -21,7 +21,6 @@ from tests.helpers import keras
 from tests.test_check import follow, lag_of, saying, spread_of, states
 from tests.test_recalibrate import Stock, Sync, X, chain
 from tf_syncnorm._compat import models as compat
-from tf_syncnorm.model_tools.check import check as check_model
 
 # The `once` marker, for checks inside a launch: tf-keras repeats only what Keras can affect.
 ONCE = os.environ.get("TF_USE_LEGACY_KERAS") != "1"
@@ -320,11 +319,11 @@ def check_reports_each_layers_reach_and_figures(world):
             iter([X[10:30]] if world.rank else [X[:10], X[30:]]),
             [[X[:10], X[10:30]], [X[30:]]],
         )
-    report = check_model(model, data)
+    report = sn.check(model, data)
     found = states(report)
     for finding in report.findings:
         follow(finding, model)
-    mended = check_model(model)
+    mended = sn.check(model)
 
     everyone, alone = ("synchronised", world.replicas), ("local", 1)
     others = [("synchronised", 2), everyone] if world.replicas == 4 else [alone, alone]
@@ -341,16 +340,16 @@ def check_tells_every_rank_what_one_has_wrong(world):
         norms = [Sync(backend=world.backend, name=f"{n}_of_{world.rank}") for n in "abc"]
         model = chain(*norms)
     shorter = chain(*norms[: 3 - world.rank])
-    fewer = check_model(shorter, X)
+    fewer = sn.check(shorter, X)
     norms[1].trainable = world.rank == 0
-    frozen = check_model(model, X)
+    frozen = sn.check(model, X)
     norms[1].trainable = True
     for layer, value in zip(norms, (0.0, 0.5, np.nan), strict=True):
         if world.rank:
             compat.copies(layer.moving_mean)[-1].assign([0, value, 0])
-    spoilt = check_model(model)
+    spoilt = sn.check(model)
     with pytest.raises(ValueError, match="every process passes `data`"):
-        check_model(model, X if world.rank else None)
+        sn.check(model, X if world.rank else None)
 
     assert saying("models differ", fewer.findings)
     assert f"'b_of_{world.rank}'" in saying("models differ", frozen.findings)
