@@ -13,8 +13,8 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
-from tests.helpers import split_cpu
 from tf_syncnorm.core import frames
+from tools.fork import split_cpu
 
 split_cpu(8)
 tf.get_logger().setLevel("ERROR")

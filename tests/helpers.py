@@ -26,13 +26,6 @@ R = [[[1.0], [3.0]], [[5.0], [7.0]]]
 both_modes = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 
 
-def split_cpu(count):
-    (cpu,) = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(
-        cpu, [tf.config.LogicalDeviceConfiguration()] * count
-    )
-
-
 def distribute(strategy, shards):
     return strategy.experimental_distribute_values_from_function(
         lambda context: tf.nest.map_structure(tf.constant, shards[context.replica_id_in_sync_group])

@@ -4,16 +4,17 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import launch
 from tests.helpers import Counting
+from tests.reports import Reports
 from tests.workers import mpi
+from tools import launch
 
 pytestmark = pytest.mark.once
 
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "mpi", [*launch.MPIRUN, "-np", 2])
+    return Reports(tmp_path_factory, "mpi", [*launch.MPIRUN, "-np", 2])
 
 
 @pytest.mark.processes

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests import launch
+from tools import launch
 
 pytestmark = pytest.mark.once
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import launch
-from tests.helpers import split_cpu
-from tests.launch import ROOT
+from tools import launch
 from tools.bench import report
+from tools.fork import split_cpu
+from tools.launch import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (\S+) -->\n+)?```python\n(.*?)```", re.DOTALL)

@@ -6,8 +6,9 @@ import numpy as np
 import psutil
 import pytest
 
-from tests import launch
+from tests.reports import Reports
 from tests.workers.faults import FAULTS, TIMEOUT
+from tools import launch
 
 pytestmark = [pytest.mark.processes, pytest.mark.once]
 
@@ -17,7 +18,7 @@ SLACK = 40
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "faults")
+    return Reports(tmp_path_factory, "faults")
 
 
 @pytest.mark.parametrize(("engine", "fault"), [(e, f) for e in FAULTS for f in FAULTS[e]])

@@ -6,22 +6,23 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import launch
 from tests.helpers import assert_same_weights, keras
+from tests.reports import Reports
 from tests.workers import gloo, mpi
 from tests.workers.training import assert_trains_like_one_process
+from tools import launch
 
 pytestmark = pytest.mark.processes
 
 
 @pytest.fixture(scope="module")
 def over_gloo(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "gloo")
+    return Reports(tmp_path_factory, "gloo")
 
 
 @pytest.fixture(scope="module")
 def over_mpi(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "mpi", [*launch.MPIRUN, "-np", 2])
+    return Reports(tmp_path_factory, "mpi", [*launch.MPIRUN, "-np", 2])
 
 
 @pytest.mark.parametrize("check", [*gloo.BEFORE_INIT, *gloo.TWO])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import launch
+from tests.reports import Reports
 from tests.workers import recipe
 
 pytestmark = pytest.mark.processes
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.processes
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "recipe")
+    return Reports(tmp_path_factory, "recipe")
 
 
 @pytest.mark.parametrize("check", recipe.CHECKS)

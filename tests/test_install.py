@@ -11,9 +11,9 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from tests.launch import ROOT
 from tf_syncnorm import _compat
 from tf_syncnorm._commands import install_horovod
+from tools.launch import ROOT
 
 pytestmark = [pytest.mark.once, pytest.mark.processes]
 

@@ -8,9 +8,9 @@ import zipfile
 
 import pytest
 
-from tests.launch import ROOT
 from tf_syncnorm.__main__ import main
 from tf_syncnorm._commands import install_horovod as tool
+from tools.launch import ROOT
 
 pytestmark = pytest.mark.once
 

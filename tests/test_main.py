@@ -15,10 +15,10 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import cases as oracle_cases
-from tests import launch, oracle
-from tests.workers import fork
+from tests import oracle
 from tf_syncnorm.__main__ import main
 from tf_syncnorm._commands import cases, clusters, steps, timing
+from tools import fork, launch
 
 once = pytest.mark.once
 QUICK = ("--only", "rank_2", "--no-benchmark")

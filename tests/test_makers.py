@@ -10,9 +10,11 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import launch, others
-from tests.helpers import KERAS_3, keras, split_cpu
+from tests import others
+from tests.helpers import KERAS_3, keras
 from tests.others import Block, Net, Stock
+from tools import launch
+from tools.fork import split_cpu
 
 Sync = sn.SyncBatchNormalization
 RNG = np.random.default_rng(0)

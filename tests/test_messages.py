@@ -9,8 +9,9 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import launch, random_models
+from tests import random_models
 from tests.helpers import R, built, spread
+from tests.reports import Reports
 from tests.workers import checks, messages
 from tf_syncnorm.backends import launchers, watchdog
 
@@ -66,7 +67,7 @@ def test_a_recomputed_block_claims_no_earlier_weights(world):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "messages")
+    return Reports(tmp_path_factory, "messages")
 
 
 @pytest.mark.once

@@ -7,17 +7,18 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from examples import digits
 from examples import multi_worker as example
-from tests import launch
 from tests.helpers import keras
+from tests.reports import Reports
 from tests.workers import multi_worker
 from tests.workers.training import assert_trains_like_one_process
+from tools import launch
 
 pytestmark = pytest.mark.processes
 
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    return launch.Reports(tmp_path_factory, "multi_worker")
+    return Reports(tmp_path_factory, "multi_worker")
 
 
 @pytest.mark.parametrize("check", multi_worker.CHECKS)

@@ -3,39 +3,14 @@
 import importlib
 import inspect
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, RENORM, keras
-
-RELEASED = Path(__file__).parent / "released"
-# The folders that this Keras can open. It writes the last one itself.
-FORMATS = ["keras2"] if not KERAS_3 else ["keras3.8", "keras3"] if RENORM else ["keras3.8"]
-RELEASES = ["0.1.0"]
-
-
-def build(folder):
-    renorm = {} if folder.name == "keras3.8" else {"renorm": True, "renorm_clipping": {"dmax": 0.5}}
-    layers = [
-        keras.Input((2, 4)),
-        sn.SyncBatchNormalization(momentum=0.9, backend="strategy", replicas_per_group=1),
-        sn.GroupNormalization(channels_per_group=2),
-        sn.SyncBatchNormalization(**renorm, scale=False),
-        sn.GroupNormalization(1, epsilon=0.1),
-        sn.SyncBatchNormalization(synchronized=False),
-        sn.SyncBatchNormalization(trainable=False),
-    ]
-    return keras.Sequential(layers)
-
-
-def observe(model, x):
-    """Outputs before, during and after a training call."""
-    modes = {"before": False, "training": True, "after": False}
-    return {name: model(x, training=training).numpy() for name, training in modes.items()}
+from tests.helpers import keras
+from tools.released import FOLDER, FORMATS, RELEASES, every_setting, observe
 
 
 def from_keras_file(folder):
@@ -43,13 +18,13 @@ def from_keras_file(folder):
 
 
 def from_weights_file(folder):
-    model = build(folder)
+    model = every_setting(folder)
     model.load_weights(str(folder / "model.weights.h5"))
     return model
 
 
 def from_checkpoint(folder):
-    model = build(folder)
+    model = every_setting(folder)
     tf.train.Checkpoint(model=model).read(str(folder / "checkpoint")).assert_consumed()
     return model
 
@@ -67,9 +42,9 @@ def from_configs(folder):
     "load", [from_keras_file, from_weights_file, from_checkpoint, from_configs]
 )
 def test_released_files_open_whole(release, written_by, load):
-    folder = RELEASED / release / written_by
+    folder = FOLDER / release / written_by
     model, expected = load(folder), np.load(folder / "expected.npz")
-    for layer, original in zip(model.layers, build(folder).layers, strict=True):
+    for layer, original in zip(model.layers, every_setting(folder).layers, strict=True):
         assert type(layer) is type(original)
         for name in ("backend", "replicas_per_group", "synchronized", "channels_per_group"):
             assert getattr(layer, name, None) == getattr(original, name, None)
@@ -146,7 +121,14 @@ def test_released_modules_can_still_be_imported(module, name, value):
     assert all(callable(getattr(sn, public)) for public in set(sn.__all__) - {"ops"})
 
 
-def test_the_fields_of_a_report():
+def test_the_fields_of_a_check():
+    report = sn.check(keras.Sequential([keras.Input((2,)), sn.SyncBatchNormalization()]))
+    assert set(vars(report)) == {"backend", "replicas", "layers", "findings", "advice"}
+    figures = {"replicas", "values", "spread", "lag"}
+    assert set(vars(report.layers[0])) == figures | {"name", "state", "backend", "agree"}
+
+
+def test_the_fields_of_a_profile():
     report = sn.profile(keras.Sequential([keras.Input((2,)), sn.SyncBatchNormalization()]))
     figures = {"parameters", "flops", "collectives", "bytes"}
     assert set(vars(report)) == figures | {"layers", "independent"}

@@ -5,9 +5,8 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import launch
 from tests.test_recalibrate import Stock, Sync, X, assert_holds, dataset, deep, hidden, state
-from tests.workers import fork
+from tools import fork, launch
 
 
 @pytest.mark.processes

@@ -12,44 +12,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import tf_syncnorm as sn
-from tests.helpers import KERAS_3, RENORM, copies, keras
-from tests.test_promises import RELEASED, RELEASES
-
-# A pickle names Keras's own modules, which differ between tf-keras and Keras 2.
-if KERAS_3:
-    WRITER = "keras3" if RENORM else "keras3.8"
-else:
-    WRITER = "tf-keras" if keras.Model.__module__.startswith("tf_keras") else "keras2"
-SHAPE = (2, 4)
-
-
-def build():
-    """The frozen layers carry the settings with which 2 replicas would differ from one device."""
-    layers = [
-        sn.SyncBatchNormalization(momentum=0.5, epsilon=0.01, backend="strategy"),
-        sn.GroupNormalization(channels_per_group=2, epsilon=0.1),
-        sn.SyncBatchNormalization(replicas_per_group=4, scale=False, trainable=False),
-        sn.SyncBatchNormalization(synchronized=False, center=False, trainable=False),
-    ]
-    return stacked(layers)
-
-
-def stacked(layers):
-    return compiled(keras.Sequential([keras.Input(SHAPE), *layers]))
-
-
-def compiled(model):
-    model.compile(keras.optimizers.SGD(0.1), keras.losses.MeanSquaredError(), jit_compile=False)
-    return model
-
-
-def settings(model):
-    return json.loads(json.dumps([layer.get_config() for layer in model.layers]))
-
-
-def step(model, x, y):
-    model.fit(x, y, batch_size=len(x), shuffle=False, verbose=0)
+from tests.helpers import KERAS_3, copies, keras
+from tools.released import FOLDER, RELEASES, WRITER, compiled, settings, stacked, step, trainable
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +26,7 @@ def uncompiled(monkeypatch):
 def folder(request):
     if (request.param, WRITER) == ("0.1.0", "keras3.8"):
         pytest.skip("The first release's files need Keras 2, or Keras 3.14 or newer.")
-    return RELEASED / request.param / "trained" / WRITER
+    return FOLDER / request.param / "trained" / WRITER
 
 
 @pytest.fixture
@@ -106,7 +70,7 @@ LOADS += [] if KERAS_3 else [(from_unbuilt_layers, 2), (from_saved_model, 2)]
 def test_a_released_model_opens_whole_and_trains_on(mirrored, folder, expected, load, replicas):
     with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
         model = load(folder)
-    assert [type(layer) for layer in model.layers] == [type(layer) for layer in build().layers]
+    assert [type(layer) for layer in model.layers] == [type(layer) for layer in trainable().layers]
     released = json.loads((folder / "settings.json").read_text())
     for now, then in zip(settings(model), released, strict=True):
         assert {name: now[name] for name in then} == then  # A later release may add settings.
@@ -124,3 +88,15 @@ def test_a_released_saved_model_serves(folder, expected):
     np.testing.assert_allclose(y, expected["predictions"], atol=1e-5)
     weights = [variable.numpy().tolist() for variable in loaded.variables]
     assert sorted(weights) == sorted(expected["weights"].tolist())
+
+
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_a_released_detector_resumes_synchronised(mirrored, release):
+    folder = FOLDER / release / "detector" / WRITER
+    expected = np.load(folder / "expected.npz")
+    with mirrored(2).scope():
+        model = keras.models.load_model(str(folder / "model.keras"))
+    np.testing.assert_allclose(model(expected["x"]), expected["predictions"], atol=1e-5)
+    step(model, expected["x"], expected["y"])
+    for weight, value in zip(model.weights, expected["weights_after_a_step"], strict=True):
+        np.testing.assert_allclose(copies(weight), [value] * 2, atol=1e-5)

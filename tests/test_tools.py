@@ -5,10 +5,9 @@ import json
 import pytest
 
 import tf_syncnorm as sn
-from tests import launch
 from tests.helpers import stock_batch_norm
 from tf_syncnorm._commands import clusters, steps
-from tools import check_hardware
+from tools import check_hardware, launch
 from tools.bench import layer, plots, report
 from tools.bench.__main__ import PARTS
 

@@ -14,13 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import test_promises, test_released
-from tests.helpers import KERAS_3
+from tf_syncnorm._compat import KERAS_3
+from tools import released
 
 
 def write_keras_files(folder: Path) -> None:
     """A `.keras` file, a weights file, a checkpoint and the layers' configs."""
-    model, rng = test_promises.build(folder), np.random.default_rng(0)
+    model, rng = released.every_setting(folder), np.random.default_rng(0)
     model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
     model.save(str(folder / "model.keras"))
     model.save_weights(str(folder / "model.weights.h5"))
@@ -29,17 +29,13 @@ def write_keras_files(folder: Path) -> None:
     Path(folder, "layers.json").write_text(json.dumps(configs, indent=1) + "\n")
     x = rng.normal(size=(3, 2, 4)).astype("float32")
     weights = np.array(model.get_weights())
-    np.savez(folder / "expected.npz", x=x, weights=weights, **test_promises.observe(model, x))
+    np.savez(folder / "expected.npz", x=x, weights=weights, **released.observe(model, x))
 
 
 def write_trained_files(folder: Path) -> None:
     """Pickles, an `.h5` file and a SavedModel of a model that has taken a step."""
-    model, rng = test_released.build(), np.random.default_rng(0)
-    model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
-    x, y = rng.normal(size=(2, 4, *test_released.SHAPE)).astype("float32")
-    x[2:] += 3  # Two replicas that did not synchronise would then be far off.
-    test_released.step(model, x, y)
-
+    model = released.trainable()
+    x, y = trained(model)
     Path(folder, "model.pickle").write_bytes(pickle.dumps(model))
     model.save(str(folder / "model.h5"))
     with tempfile.TemporaryDirectory() as saved_model:
@@ -54,18 +50,39 @@ def write_trained_files(folder: Path) -> None:
         copy(tf.constant(x), training=True)
         copy.set_weights(layer.get_weights())
     Path(folder, "layers.pickle").write_bytes(pickle.dumps(layers))
-    Path(folder, "settings.json").write_text(json.dumps(test_released.settings(model)) + "\n")
+    Path(folder, "settings.json").write_text(json.dumps(released.settings(model)) + "\n")
+    write_expected(folder, model, x, y)
 
+
+def write_detector(folder: Path) -> None:
+    model = released.compiled(released.detector())
+    x, y = trained(model)
+    model.save(str(folder / "model.keras"))
+    write_expected(folder, model, x, y)
+
+
+def trained(model: tf.keras.Model) -> tuple[np.ndarray, np.ndarray]:
+    """Takes a step from random weights, and returns its data."""
+    rng = np.random.default_rng(0)
+    model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
+    x, y = rng.normal(size=(2, 4, *released.SHAPE)).astype("float32")
+    x[2:] += 3  # Two replicas that did not synchronise would then be far off.
+    released.step(model, x, y)
+    return x, y
+
+
+def write_expected(folder: Path, model: tf.keras.Model, x: np.ndarray, y: np.ndarray) -> None:
     saved = {"x": x, "y": y, "weights": model.get_weights(), "predictions": model(x).numpy()}
-    test_released.step(model, x, y)
+    released.step(model, x, y)
     np.savez(folder / "expected.npz", **saved, weights_after_a_step=model.get_weights())
 
 
 def main() -> None:
-    release = test_promises.RELEASED / sn.__version__
+    release = released.FOLDER / sn.__version__
     writers = {
-        release / test_promises.FORMATS[-1]: write_keras_files,
-        release / "trained" / test_released.WRITER: write_trained_files,
+        release / released.FORMATS[-1]: write_keras_files,
+        release / "trained" / released.WRITER: write_trained_files,
+        release / "detector" / released.WRITER: write_detector,
     }
     missing = [folder for folder in writers if not folder.exists()]
     if not missing:

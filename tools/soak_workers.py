@@ -10,7 +10,7 @@ import psutil
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.workers import fork
+from tools import fork
 
 CHECKS = 10
 

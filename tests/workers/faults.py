@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tests.helpers import keras
-from tests.workers import checks, fork
+from tests.workers import checks
+from tools import fork
 
 # What rank 0's error must say. A rank that idles is alive, so only a timeout can notice it.
 FAULTS = {

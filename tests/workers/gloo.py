@@ -11,9 +11,11 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.cases import assert_close, find, step
-from tests.helpers import KERAS_3, assert_same_weights, keras, split_cpu, spread
-from tests.workers import checks, fork
+from tests.helpers import KERAS_3, assert_same_weights, keras, spread
+from tests.workers import checks
 from tests.workers.checks import small_model
+from tools import fork
+from tools.fork import split_cpu
 
 
 def horovod():

@@ -20,9 +20,10 @@ import tf_syncnorm as sn
 from tests import random_models
 from tests.cases import assert_close, find
 from tests.helpers import keras
-from tests.workers import checks, fork
+from tests.workers import checks
 from tf_syncnorm._compat import collectives
 from tf_syncnorm.backends import watchdog, worker_groups
+from tools import fork
 
 MODES = {"eager": checks.eager, "function": functools.partial(tf.function, autograph=False)}
 REFUSAL = (RuntimeError, tf.errors.InvalidArgumentError)

@@ -15,10 +15,10 @@ from examples.multi_worker import mend_keras_3
 from tests.cases import assert_close, find, run_on_strategy, step
 from tests.helpers import KERAS_3, RENORM, assert_same_weights, copies, keras, stock_batch_norm
 from tests.test_control_flow import WRAPPERS
-from tests.workers import checks, fork
+from tests.workers import checks
 from tests.workers.checks import small_model
 from tf_syncnorm.backends import worker_groups
-from tools import soak_workers
+from tools import fork, soak_workers
 
 
 def matches_the_oracle(case, wrap, world):

@@ -11,8 +11,9 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.helpers import KERAS_3, assert_same_weights, keras, small_data, stock_batch_norm
-from tests.workers import checks, fork
+from tests.workers import checks
 from tests.workers.gloo import horovod
+from tools import fork
 
 X, Y = small_data(16)
 SGD = keras.optimizers.SGD

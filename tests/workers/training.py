@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from examples import digits
-from tests import launch
 from tests.helpers import assert_same_weights, keras, stock_batch_norm
+from tools import launch
 
 
 def assert_trains_like_one_process(command, count, folder):

@@ -25,6 +25,10 @@ def register_backend(name: str, factory: Callable[[], Communicator]) -> None:
 
     The factory runs at each training call of a layer, so it should be cheap. Registering
     a name again replaces its factory.
+
+    Args:
+        name: What layers will pass as `backend`: any string but "auto", "strategy" and "horovod".
+        factory: A subclass of `Communicator`, or a function that returns an instance of one.
     """
     if not isinstance(name, str) or not name or name in BUILT_IN:
         raise ValueError(f"`name` must be a string other than {BUILT_IN}. Received: name={name!r}")

@@ -13,6 +13,17 @@ class Communicator(abc.ABC):
         rank: This replica's index, from 0 to `size - 1`.
 
     Either may be a scalar int32 tensor, if it can change after a step is traced.
+
+    Example, for a job of one process:
+
+    >>> import tf_syncnorm as sn
+    >>> class Alone(sn.Communicator):
+    ...     size, rank = 1, 0
+    ...
+    ...     def all_sum(self, tensor):
+    ...         return tensor
+    >>> sn.register_backend("alone", Alone)
+    >>> layer = sn.SyncBatchNormalization(backend="alone")
     """
 
     size: int | tf.Tensor

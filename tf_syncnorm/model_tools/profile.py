@@ -86,6 +86,9 @@ def profile(model: Layer) -> Report:
     >>> report.parameters, report.flops, report.collectives, report.bytes
     (52, 72, 2, 128)
 
+    Args:
+        model: A built model or layer.
+
     Returns:
         A report that prints as a table. It and each of its `layers` have:
         parameters: The number of values in the weights, trainable or not.

@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tests import launch
+from tools import launch
 from tools.bench import plots, report, timing
 
 PACKAGES = ("tensorflow", "keras", "tf_keras", "horovod", "torch", "numpy")
@@ -74,6 +74,7 @@ PARTS: dict[str, Callable[[], Any]] = {
     "pyramid": pyramid,
     "collectives": collectives,
     "accuracy": lambda: run("accuracy"),
+    "advice": lambda: run("advice"),
 }
 
 

@@ -11,7 +11,7 @@ import tf_syncnorm as sn
 from examples import digits
 from tools.bench import timing
 
-BATCH, EPOCHS, SEEDS = 32, 4, 3
+BATCH, STEPS, SEEDS = 32, 180, 3
 NORMS: dict[str, Callable[[], Any]] = {
     "plain": lambda: tf.keras.layers.BatchNormalization(momentum=0.9),
     "ours": lambda: sn.SyncBatchNormalization(momentum=0.9),
@@ -19,8 +19,10 @@ NORMS: dict[str, Callable[[], Any]] = {
 }
 
 
-def errors(norm: Callable[[], Any], strategy: tf.distribute.Strategy) -> list[float]:
-    """The error, in percent, for each seed. One traced step serves them all."""
+def errors(
+    norm: Callable[[], Any], strategy: tf.distribute.Strategy, size: int = BATCH, steps: int = STEPS
+) -> tuple[list[float], tf.keras.Model]:
+    """The error in percent for each seed, and the last model. One traced step serves them all."""
     (images, labels), (test_images, test_labels) = digits.load()
     with strategy.scope():
         model = digits.network(norm, (None, None, 1))
@@ -28,7 +30,7 @@ def errors(norm: Callable[[], Any], strategy: tf.distribute.Strategy) -> list[fl
     sizes = [int(np.prod(weight.shape)) for weight in weights]
     # The optimizer sees all weights as one vector on one device, not 32 copies of each.
     flat = tf.Variable(tf.zeros(sum(sizes)))
-    rate = tf.keras.optimizers.schedules.CosineDecay(0.02, EPOCHS * len(labels) // BATCH)
+    rate = tf.keras.optimizers.schedules.CosineDecay(0.02, steps)
     optimizer = tf.keras.optimizers.Adam(rate)
     optimizer.build([flat])
 
@@ -40,9 +42,8 @@ def errors(norm: Callable[[], Any], strategy: tf.distribute.Strategy) -> list[fl
         with tf.GradientTape() as tape:
             logits = model(x[rank], training=True)
             loss = tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(y[rank], logits))
-        return joined(tape.gradient(loss, weights)) / BATCH
+        return joined(tape.gradient(loss, weights)) / size
 
-    # With the image size left open, 32 replicas need not each compile their islands.
     signature = [tf.TensorSpec((None, None, None, None, 1)), tf.TensorSpec((None, None), "int32")]
 
     @tf.function(input_signature=signature, autograph=False)
@@ -59,12 +60,12 @@ def errors(norm: Callable[[], Any], strategy: tf.distribute.Strategy) -> list[fl
         for variable in optimizer.variables:
             variable.assign(np.zeros(variable.shape))
         rng = np.random.default_rng(seed)
-        for _ in range(EPOCHS):
-            for batch in rng.permutation(len(labels)).reshape(-1, replicas, BATCH // replicas):
-                step(images[batch], labels[batch])
+        order = [rng.permutation(len(labels)) for _ in range(1 + steps * size // len(labels))]
+        for batch in np.concatenate(order)[: steps * size].reshape(steps, replicas, -1):
+            step(images[batch], labels[batch])
         wrong = np.argmax(model(test_images), axis=1) != test_labels
         found.append(round(100 * float(wrong.mean()), 2))
-    return found
+    return found, model
 
 
 def main() -> None:
@@ -74,9 +75,8 @@ def main() -> None:
         reduction = tf.distribute.ReductionToOneDevice()
         strategy = tf.distribute.MirroredStrategy(devices[: BATCH // per_replica], reduction)
         for name, norm in NORMS.items():
-            rows.append(
-                {"per_replica": per_replica, "norm": name, "errors": errors(norm, strategy)}
-            )
+            found, _ = errors(norm, strategy)
+            rows.append({"per_replica": per_replica, "norm": name, "errors": found})
             print(rows[-1], file=sys.stderr)
     timing.emit(rows)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tests.workers import fork
 from tf_syncnorm import backends
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core.context import Context
+from tools import fork
 from tools.bench import timing
 
 # From the forward message of a 256-channel layer to the gradients of ResNet-50.

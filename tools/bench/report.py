@@ -150,13 +150,28 @@ def collectives(results: list[Row]) -> str:
     return table(["All-reduce, ms", "Workers", *sizes], measured)
 
 
+def seeds(errors: list[float]) -> str:
+    return f"{mean(errors):.1f} ({min(errors):.1f} to {max(errors):.1f})"
+
+
+def advice(results: list[Row]) -> str:
+    def verdict(found: Row) -> str:
+        return f"{found['spread']:.2f}: {'sync' if found['needed'] else 'no sync'}"
+
+    lines = [
+        ["Spread and advice, before training", *(verdict(row["fresh"]) for row in results)],
+        ["Spread and advice, after training", *(verdict(row["trained"]) for row in results)],
+        ["Test error without sync, %", *(seeds(row["plain"]) for row in results)],
+        ["Test error with sync, %", *(seeds(row["ours"]) for row in results)],
+    ]
+    return table(["Images a replica", *(str(row["per_replica"]) for row in results)], lines)
+
+
 def accuracy(results: list[Row]) -> str:
     ordered = sorted(results, key=lambda row: row["per_replica"])
     lines: dict[str, list[str]] = {}
     for row in ordered:
-        errors = row["errors"]
-        cell = f"{mean(errors):.1f} ({min(errors):.1f} to {max(errors):.1f})"
-        lines.setdefault(NAMES[row["norm"]], []).append(cell)
+        lines.setdefault(NAMES[row["norm"]], []).append(seeds(row["errors"]))
     counts = sorted({row["per_replica"] for row in results})
     head = ["Test error, %; images a replica:", *map(str, counts)]
     return table(head, ([name, *cells] for name, cells in lines.items()))

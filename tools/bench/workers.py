@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.workers import fork
+from tools import fork
 from tools.bench import timing
 from tools.bench.timing import Job, Row
 

@@ -1,13 +1,12 @@
 """Starts processes on loopback, with a deadline, and leaves none behind."""
 
 import contextlib
-import fcntl
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -36,7 +35,7 @@ ENVIRONMENT = {
 }
 
 
-def run(*command, deadline=600, grace=15):
+def run(*command: object, deadline: float = 600, grace: float = 15) -> str:
     """Runs `command` to a clean end and returns its output. `grace` is for its children."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = psutil.Popen(
@@ -67,7 +66,7 @@ def run(*command, deadline=600, grace=15):
     return output
 
 
-def _alive(tree):
+def _alive(tree: set[psutil.Process]) -> list[psutil.Process]:
     found = []
     for member in tree:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -76,7 +75,7 @@ def _alive(tree):
     return found
 
 
-def _wait(tree, seconds, done):
+def _wait(tree: set[psutil.Process], seconds: float, done: Callable[[], bool]) -> bool:
     end = time.monotonic() + seconds
     while not done():
         if time.monotonic() > end:
@@ -88,36 +87,3 @@ def _wait(tree, seconds, done):
                 if member.parent() not in alive:
                     tree.update(member.children(recursive=True))
     return True
-
-
-class Reports:
-    """Runs `python -m tests.workers.<worker> FOLDER` and reads what its ranks report.
-
-    It runs once in a session, even if xdist spreads the tests that need it.
-    """
-
-    def __init__(self, tmp_path_factory, worker, launcher=()):
-        base = tmp_path_factory.getbasetemp()
-        self.folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / worker
-        self.folder.mkdir(exist_ok=True)
-        failure = self.folder / "failure"
-        with open(self.folder / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not failure.exists():
-                try:
-                    output = run(*launcher, PYTHON, "-m", f"tests.workers.{worker}", self.folder)
-                    (self.folder / "output").write_text(output)
-                    failure.write_text("")
-                except AssertionError as error:
-                    failure.write_text(str(error))
-        self.failure = failure.read_text()
-
-    def read(self, name, rank):
-        path = self.folder / f"{name}.{rank}.json"
-        assert path.exists(), f"Rank {rank} never reported {name}. {self.failure}"
-        return json.loads(path.read_text())
-
-    def assert_passed(self, name, ranks):
-        for rank in range(ranks):
-            outcome = self.read(name, rank)
-            assert outcome == "passed", f"Rank {rank}: {outcome}"

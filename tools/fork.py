@@ -9,14 +9,25 @@ import multiprocessing
 import os
 import socket
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-from tests.helpers import split_cpu
+Job = Callable[[int], object]
+Wait = Callable[[list[Any]], None]
+Cluster = dict[str, list[str]]
 
 
-def _start(environments, job):
-    def main(rank):
+def split_cpu(count: int) -> None:
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * count
+    )
+
+
+def _start(environments: list[dict[str, Any]], job: Job) -> list[Any]:
+    def main(rank: int) -> None:
         os.environ.update({key: str(value) for key, value in environments[rank].items()})
         job(rank)
 
@@ -27,13 +38,13 @@ def _start(environments, job):
     return ranks
 
 
-def join(ranks):
+def join(ranks: list[Any]) -> None:
     for process in ranks:
         process.join()
     assert not any(process.exitcode for process in ranks), ranks
 
 
-def join_the_first(ranks):
+def join_the_first(ranks: list[Any]) -> None:
     """For jobs whose other ranks would never end."""
     ranks[0].join()
     for process in ranks[1:]:
@@ -41,7 +52,7 @@ def join_the_first(ranks):
         process.join()
 
 
-def horovod(size, job, wait=join, **settings):
+def horovod(size: int, job: Job, wait: Wait = join, **settings: object) -> None:
     """Runs `job(rank)` on Gloo ranks, in the environment that `horovodrun` would give them."""
     import horovod.tensorflow  # noqa: F401 (for the ranks to inherit)
     from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
@@ -58,7 +69,7 @@ def horovod(size, job, wait=join, **settings):
         server.shutdown()
 
 
-def addresses(count):
+def addresses(count: int) -> list[str]:
     with contextlib.ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -66,13 +77,13 @@ def addresses(count):
         return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
 
 
-def cluster(jobs, job, wait=join):
+def cluster(jobs: Cluster, job: Job, wait: Wait = join) -> None:
     """Runs `job(index)` in one process for each task, with its TF_CONFIG."""
     tasks = [{"type": kind, "index": i} for kind in jobs for i in range(len(jobs[kind]))]
     wait(_start([{"TF_CONFIG": json.dumps({"cluster": jobs, "task": t})} for t in tasks], job))
 
 
-def with_views(clusters, job, wait=join):
+def with_views(clusters: list[Cluster], job: Job, wait: Wait = join) -> None:
     """Runs `job(index)` on workers that each have addresses of their own for the cluster."""
     configs = [
         {"cluster": c, "task": {"type": "worker", "index": i}} for i, c in enumerate(clusters)
@@ -80,11 +91,11 @@ def with_views(clusters, job, wait=join):
     wait(_start([{"TF_CONFIG": json.dumps(config)} for config in configs], job))
 
 
-def workers(size, job, wait=join):
+def workers(size: int, job: Job, wait: Wait = join) -> None:
     cluster({"worker": addresses(size)}, job, wait)
 
 
-def multi_worker_strategy(devices, timeout):
+def multi_worker_strategy(devices: int, timeout: float) -> tf.distribute.Strategy:
     """TensorFlow gives a worker all its GPUs but only one CPU, so name the CPUs for it."""
     from tensorflow.python.distribute.collective_all_reduce_strategy import (
         CollectiveAllReduceExtended,
