@@ -6,6 +6,7 @@ python examples/segmentation.py --images photos --masks labels  # photos/a.jpg, 
 
 import argparse
 import contextlib
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import numpy as np
 import scenes
 import tensorflow as tf
-from demo import make_strategy
 from matplotlib.figure import Figure
 from scenes import UNKNOWN, Scene
 
@@ -135,6 +135,16 @@ def draw(data: list[Scene], guesses: dict[str, list[np.ndarray]], classes: int) 
     return figure
 
 
+def make_strategy() -> tf.distribute.Strategy:
+    """All GPUs in mixed precision, or else the CPU split into 2 replicas."""
+    if tf.config.list_physical_devices("GPU"):
+        keras.mixed_precision.set_global_policy("mixed_float16")
+        return tf.distribute.MirroredStrategy()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+
+
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -166,8 +176,6 @@ def main() -> None:
     classes = 1 + max(int(labels.max()) for _, labels in data)
 
     strategy = make_strategy()
-    if "GPU" in strategy.extended.worker_devices[0]:
-        keras.mixed_precision.set_global_policy("mixed_float16")
     dataset = batches(train, strategy.num_replicas_in_sync)
     print(f"1 image a replica, on {', '.join(strategy.extended.worker_devices)}")
 
@@ -179,14 +187,15 @@ def main() -> None:
             models[name] = model = network(norm, classes)
             rate = keras.optimizers.schedules.CosineDecay(0.01, arguments.steps)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-            model.compile(keras.optimizers.Adam(rate), loss, weighted_metrics=[])
+            # On one GPU, Keras 3 would otherwise compile the whole step for each image size.
+            model.compile(keras.optimizers.Adam(rate), loss, weighted_metrics=[], jit_compile=False)
         model.fit(dataset, steps_per_epoch=arguments.steps, shuffle=False)
 
     some = dataset.take(min(25, arguments.steps))
     print(sn.check(models["synchronised"], some))
     for name in ("plain", "synchronised"):
         sn.recalibrate(models[name], some)
-    with contextlib.redirect_stdout(None):  # Keras lists every weight.
+    with contextlib.redirect_stdout(io.StringIO()):  # Keras lists every weight.
         models["synchronised"].export(str(arguments.out / "model"))
 
     guesses = {name: predict(model, test) for name, model in models.items()}
