@@ -13,11 +13,12 @@ import tf_syncnorm as sn
 from tests.helpers import KERAS_3, Counting, copies, keras
 from tests.test_recalibrate import Stock, Sync, X, chain, dataset, deep, hidden, layers
 from tf_syncnorm import check
+from tf_syncnorm._commands import clusters
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm.backends import launchers
 from tf_syncnorm.core import frames, islands
 from tf_syncnorm.model_tools import tree
-from tf_syncnorm.model_tools.check import patterns
+from tf_syncnorm.model_tools.check import job, patterns
 
 once = pytest.mark.once
 
@@ -124,11 +125,95 @@ def test_local_layers_are_findings_whose_cures_work(mirrored):
     assert type(model.layers[-1]) is Stock
 
 
-@once
-def test_a_subclass_is_told_what_to_derive_from(mirrored):
+class Activates(Stock):
+    def call(self, x, training=None):
+        return tf.nn.relu(super().call(x, training=training))
+
+
+class Centres(Stock):
+    def call(self, x, training=None):
+        return x - tf.reduce_mean(x, 0)
+
+
+class Shares(Stock):
+    def _moments(self, *args, **kwargs):
+        context = tf.distribute.get_replica_context()
+        return [context.all_reduce("mean", x) for x in super()._moments(*args, **kwargs)]
+
+
+def test_a_subclass_gets_the_cure_that_works_for_it(mirrored):
     with mirrored(2).scope():
-        model = chain(type("Mine", (Stock,), {})())
-    assert saying("derive Mine from `sn.SyncBatchNormalization`", check(model).findings)
+        mine = type("Mine", (Sync,), {})(name="mine", synchronized=False)
+        model = chain(Activates(name="relu"), mine, Centres(name="own", synchronized=True))
+    *curable, own = check(model).findings
+    assert re.search("may be local: own.*does its own statistics.*and derive its class", own)
+    for finding in curable:
+        follow(finding, model)
+    report = check(model, X[:8])
+    assert list(states(report).values()) == [("synchronised", 2)] * 2 + [("local", None)]
+    assert report.findings == (own,)
+
+
+def test_a_subclass_that_shares_its_own_moments_is_measured(mirrored):
+    with mirrored(2).scope():
+        fused = Shares(name="fused")
+        model = chain(fused, layers.Flatten(), Shares(name="flat"), shape=(1, 1, 3))
+    # Keras 2's fused op never asks for the moments.
+    wanted = ("synchronised", 2) if KERAS_3 else ("local", 1)
+    assert states(check(model)) == {"fused": wanted, "flat": ("synchronised", 2)}
+
+
+@pytest.mark.skipif(KERAS_3, reason="Only Keras 2 has `virtual_batch_size`.")
+def test_no_call_is_offered_that_convert_would_refuse(mirrored):
+    with mirrored(2).scope():
+        (finding,) = check(chain(Stock(virtual_batch_size=2))).findings
+    assert "leave it out" in finding and "sn.convert(" not in finding
+
+
+def test_a_layer_that_is_not_built_yet_is_not_overlooked(mirrored):
+    class Heads(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.main, self.extra = Sync(name="main"), Stock(name="extra")
+
+        def call(self, x, training=None):
+            return self.extra(self.main(x)) if training else self.main(x)
+
+    with mirrored(2).scope(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*unbuilt state")
+        model, hollow = Heads(), Heads()
+        model(X)
+        hollow.built = True  # As Keras 3's default `build` leaves it.
+    with pytest.raises(ValueError, match="not built: call it on a batch"):
+        check(hollow)
+    follow(saying("are local: extra", check(model).findings), model)
+    report = check(model)
+    assert (report.ok, states(report)["extra"]) == (True, ("synchronised", None))
+    assert saying("not measured: extra.", report.advice)
+
+
+def test_data_shows_that_a_layer_is_called_for_inference_only(mirrored):
+    with mirrored(2).scope():
+        x, base = keras.Input([3]), chain(Stock(), Sync())
+        model = keras.Model(x, base(x, training=False))
+    report = check(model, X[:8])
+    assert (report.ok, list(states(report).values())) == (True, [("frozen", 1)] * 2)
+    assert saying("with `training=False`", report.advice)
+
+
+@once
+def test_replicas_with_the_same_samples_are_not_told_to_drop_sync(mirrored):
+    with mirrored(2).scope():
+        advice = check(chain(Sync()), np.concatenate([X[:2], X[:2]])).advice
+    assert saying("samples of its own", advice)
+    assert "convert" not in "".join(advice)
+
+
+@once
+def test_the_command_needs_no_horovod_in_a_job_of_one_task(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "1")
+    monkeypatch.setattr(clusters, "local", lambda count: count)
+    assert clusters.find(None, 3) == 3
 
 
 def test_a_stock_layer_with_a_mask_is_reported_for_what_it_does(mirrored):
@@ -195,6 +280,12 @@ def test_a_cluster_that_nothing_reaches_is_a_finding_and_training_still_warns(mo
     assert saying("TF_CONFIG says that there are 2", report.findings)
     with pytest.warns(UserWarning, match="one of 2"):
         model(X, training=True)
+
+
+@once
+def test_several_workers_go_by_the_name_that_users_know():
+    strategy = object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
+    assert job.strategy_name(strategy) == "MultiWorkerMirroredStrategy"
 
 
 @once

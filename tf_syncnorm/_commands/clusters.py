@@ -115,7 +115,7 @@ def find(tpu_name: str | None, replicas: int | None) -> Cluster:
     """The TPU, else the job that launched this process, else this machine's devices."""
     if tpu_name is not None:
         return tpu(tpu_name)
-    launcher = "TF_CONFIG" if _tasks() else next(filter(os.environ.get, _HOROVOD_SIZES), None)
+    launcher = "TF_CONFIG" if _tasks() else next(filter(_starts_ranks, _HOROVOD_SIZES), None)
     if launcher is None:
         return local(replicas or len(_gpus()) or 2)
     if replicas:
@@ -192,6 +192,12 @@ def software() -> dict[str, Any]:
 
 def _gpus() -> list[tf.config.PhysicalDevice]:
     return list(tf.config.get_visible_devices("GPU"))
+
+
+def _starts_ranks(variable: str) -> bool:
+    """Slurm may set MPI's variable to 1 for a lone process, which needs no Horovod."""
+    size = os.environ.get(variable)
+    return bool(size) and (size != "1" or variable == "HOROVOD_SIZE")
 
 
 def _tasks() -> list[str]:

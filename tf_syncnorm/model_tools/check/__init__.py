@@ -13,7 +13,7 @@ from tf_syncnorm.layers.shards import uses_batch
 from tf_syncnorm.model_tools import batches, tree
 from tf_syncnorm.model_tools.check import advice, agreement, findings
 from tf_syncnorm.model_tools.check.job import Job
-from tf_syncnorm.model_tools.check.reach import Prober, Reach, asks_for_sync
+from tf_syncnorm.model_tools.check.reach import Prober, Reach, asks_for_sync, opaque
 from tf_syncnorm.model_tools.check.report import Report, Row
 from tf_syncnorm.model_tools.check.survey import Figures, survey
 
@@ -32,7 +32,8 @@ def check(model: Layer, data: Any = None) -> Report:
     Args:
         model: A built model or layer, created under the strategy that will train it, if any.
         data: What `recalibrate` takes, shuffled and batched as in training. At most 50 batches
-            are read. With None, the model is not run.
+            are read. With None, the model is not run, so a layer that it calls with
+            `training=False` is not known to be frozen.
 
     Returns:
         A report that prints as a table, and whose `plot(path)` draws its figures. It has:
@@ -58,7 +59,10 @@ class _Check:
         self.model, self.found = model, found
         kinds = compat.AnyBatchNorm, keras.layers.GroupNormalization
         self.norms = [layer for layer in found if isinstance(layer, kinds)]
-        self.batch_norms = [x for x in self.norms if isinstance(x, compat.AnyBatchNorm) and x.built]
+        batch_norms = [x for x in self.norms if isinstance(x, compat.AnyBatchNorm)]
+        self.batch_norms = [layer for layer in batch_norms if layer.built]
+        self.training = list(filter(uses_batch, batch_norms))
+        self.inferring: list[Layer] = []
         self.job = Job(compat.strategy_of(model), self.norms)
         self.reached: dict[Layer, Reach] = {}
         self.agree: dict[Layer, bool] = {}
@@ -72,15 +76,18 @@ class _Check:
             return self._report(problems + different, [])
 
         prober = Prober(job)
-        self.reached = {layer: prober(layer) for layer in filter(uses_batch, self.batch_norms)}
+        self.reached = {layer: prober(layer) for layer in self.training}
         if data is not None and self.batch_norms:
             if problems or any(reach.error for reach in self.reached.values()):
                 tips = ["The data was not read. Mend the findings, and call `check` again."]
             else:
-                self.figures = survey(job, self.model, self.found, self.batch_norms, data)
-                for layer in (x for x, own in self.figures.items() if own.masked and uses_batch(x)):
-                    self.reached[layer] = prober(layer, masked=True)
+                self._read(data, prober)
                 tips = self._advice(data)
+        if unbuilt := [x for x in self.found if not x.built and self._may_normalize(x)]:
+            tips.append(
+                f"Not built yet, and so not measured: {findings.named(self.found, unbuilt)}. If "
+                "training uses them, call them on a batch, and call `check` again."
+            )
         problems += findings.of_reach(job, self.found, self.reached)
 
         drifted, spoilt = agreement.compare_statistics(job, self.batch_norms)
@@ -96,9 +103,11 @@ class _Check:
 
     def _check_arguments(self, data: Any) -> None:
         """All processes raise together, or the others would wait."""
-        flags = np.rint(self.job.gather([self.model.built, data is None], "arguments"))
-        if not (self.model.built and flags[:, 0].all()):
-            where = "" if not self.model.built else " in another process"
+        # Keras 3's default `build` creates no weights, and only weights tell the strategy.
+        built = self.model.built and bool(self.model.weights or not self.training)
+        flags = np.rint(self.job.gather([built, data is None], "arguments"))
+        if not (built and flags[:, 0].all()):
+            where = " in another process" if built else ""
             raise ValueError(f"'{self.model.name}' is not built{where}: call it on a batch first.")
         if len(np.unique(flags[:, 1])) > 1:
             raise ValueError(
@@ -106,12 +115,27 @@ class _Check:
                 f"data=None on {int(flags[:, 1].sum())} of {len(flags)} replicas"
             )
 
-    def _advice(self, data: Any) -> list[str]:
-        if not self.figures:
+    def _may_normalize(self, layer: Layer) -> bool:
+        """A user's `build` may create a batch norm."""
+        return layer in self.training or not (
+            layer in self.norms or compat.is_stock(type(layer).build)
+        )
+
+    def _read(self, data: Any, prober: Prober) -> None:
+        self.figures, idle = survey(self.job, self.model, self.found, self.batch_norms, data)
+        if not (self.figures or idle):
             raise ValueError(
                 "No element of `data` reached a batch normalisation layer: it is empty or wholly "
-                "masked, or the model calls every such layer with `training=False`."
+                "masked, or the model calls no such layer."
             )
+        self.inferring = [layer for layer in idle if not opaque(layer)]
+        for layer in self.inferring:
+            self.training.remove(layer)
+            del self.reached[layer]
+        for layer in (x for x, own in self.figures.items() if own.masked and uses_batch(x)):
+            self.reached[layer] = prober(layer, masked=True)
+
+    def _advice(self, data: Any) -> list[str]:
         job, found = self.job, self.found
         usable = {layer: own for layer, own in self.figures.items() if math.isfinite(own.spread)}
         synced = {layer for layer, reach in self.reached.items() if (reach.replicas or 0) > 1}
@@ -119,6 +143,11 @@ class _Check:
         tips += advice.on_moving_statistics(
             job, found, {layer: own for layer, own in usable.items() if math.isfinite(own.lag)}
         )
+        if self.inferring:
+            tips.append(
+                f"The model calls {findings.named(found, self.inferring)} with `training=False`, "
+                "which freezes their statistics. If you did not mean that, pass `training` on."
+            )
         if missed := [layer for layer in self.reached if layer not in self.figures]:
             tips.append(f"No data reached {findings.named(found, missed)} in training mode.")
         if job.processes > 1 and not agreement.same_weights(job, self.model):
@@ -142,9 +171,10 @@ class _Check:
         if not isinstance(layer, compat.AnyBatchNorm):
             return Row(name, "group", 1)
         state, reach = "frozen", Reach(1)
-        if uses_batch(layer):
+        if layer in self.training:
             reach = self.reached.get(layer, Reach(None if asks_for_sync(layer) else 1))
             alone = reach.replicas == 1 and self.job.several
-            state = "synchronised" if asks_for_sync(layer) and not alone else "local"
+            asked = asks_for_sync(layer) and not (alone or opaque(layer))
+            state = "synchronised" if asked or (reach.replicas or 0) > 1 else "local"
         figures = self.figures[layer][:3] if layer in self.figures else ()
         return Row(name, state, reach.replicas, reach.backend, self.agree.get(layer), *figures)

@@ -17,6 +17,8 @@ from tf_syncnorm.model_tools.check.survey import Figures
 LIMIT = 0.25
 # The fewest values for each channel that a whole batch should have.
 FEWEST = 16
+# A spread below this is rounding.
+NO_SPREAD = 1e-5
 
 
 def on_sync(
@@ -32,8 +34,13 @@ def on_sync(
         advice.append(
             "One replica needs no sync. To learn whether several would, call `check` in their job."
         )
+    elif worst < NO_SPREAD:
+        return [
+            "All replicas saw the same statistics, so `data` cannot show whether sync is needed. "
+            "Give each replica samples of its own, as in training: under Horovod, shard `data`."
+        ]
     elif needy:
-        local = [layer for layer in needy if layer not in synced and patterns.convertible(layer)]
+        local = [layer for layer in needy if layer not in synced and not patterns.refusal(layer)]
         then = " It is on there." if synced.issuperset(needy) else ""
         then = f" Call {sync_call(job, found, local)}." if local else then
         advice.append(
@@ -46,7 +53,7 @@ def on_sync(
             "No layer needs sync at this batch size: a replica's own statistics lie within "
             f"{worst:.2f} standard deviations of the whole batch's, and the limit is {LIMIT}."
         )
-    spare = [x for x in training if x in synced and x not in needy and patterns.convertible(x)]
+    spare = [x for x in training if x in synced and x not in needy and not patterns.refusal(x)]
     if spare:
         options: dict[str, Any] = {"synchronized": False}
         if any(getattr(layer, "replicas_per_group", None) for layer in spare):

@@ -24,17 +24,19 @@ def of_reach(job: Job, found: tree.Found, reached: dict[Layer, Reach]) -> list[s
         wanted = getattr(layer, "replicas_per_group", None) or job.size
         if reach.error:
             refused[reach.error].append(layer)
-        elif job.size > 1 and reach.replicas != max(wanted, 2):
+        elif job.size > 1 and reach.replicas != max(wanted, 2) and (reach.replicas or layer.built):
             short[reach.replicas, _cause(job, layer)].append(layer)
     findings = [
         f"Training would fail in {named(found, layers)}. {error}"
         for error, layers in refused.items()
     ]
     for (replicas, cause), layers in short.items():
-        what = "local" if replicas == 1 else f"limited to {replicas} replicas"
+        what = {None: "may be local", 1: "are local"}.get(
+            replicas, f"are limited to {replicas} replicas"
+        )
         cure = cause.replace("{call}", sync_call(job, found, layers))
         findings.append(
-            f"The job has {job.size} replicas, but these layers are {what}: "
+            f"The job has {job.size} replicas, but these layers {what}: "
             f"{named(found, layers)}. {cure}"
         )
     return findings
@@ -54,6 +56,8 @@ def sync_call(job: Job, found: tree.Found, layers: list[Layer]) -> str:
 
 
 def _cause(job: Job, layer: Layer) -> str:
+    if refusal := patterns.refusal(layer):
+        return f"`convert` cannot synchronise them. {refusal}"
     ours = isinstance(layer, BatchNormalization)
     backend = getattr(layer, "backend", "auto")
     if ours and layer.synchronized and layer.replicas_per_group != 1:
@@ -74,12 +78,7 @@ def _cause(job: Job, layer: Layer) -> str:
         )
     else:
         cause = "Keras's own layer uses the statistics of one replica."
-    if patterns.convertible(layer):
-        return f"{cause} To synchronise them, call {{call}}."
-    return (
-        f"{cause} To synchronise them, derive {type(layer).__name__} from "
-        f"`sn.SyncBatchNormalization`, with `synchronized=True` and backend={job.backend!r}."
-    )
+    return f"{cause} To synchronise them, call {{call}}."
 
 
 def of_statistics(found: tree.Found, drifted: set[Layer], spoilt: set[Layer]) -> list[str]:

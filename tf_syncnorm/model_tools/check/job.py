@@ -30,7 +30,7 @@ class Job:
     def __init__(self, strategy: tf.distribute.Strategy, norms: list[Layer]) -> None:
         self.strategy, self.backend = strategy, "auto"
         self.size = strategy.num_replicas_in_sync
-        self.name = type(strategy).__name__ if self.size > 1 else "none"
+        self.name = strategy_name(strategy) if self.size > 1 else "none"
         self.ranks = self._local(
             strategy.experimental_distribute_values_from_function(
                 lambda context: tf.constant(context.replica_id_in_sync_group)
@@ -86,6 +86,12 @@ class Job:
     def _seat(self) -> tuple[Any, Any]:
         batch: Any = backends.resolve(self.backend, None, Caller("check", "check", tf.float32, 1))
         return batch.size, batch.rank
+
+
+def strategy_name(strategy: tf.distribute.Strategy) -> str:
+    """TensorFlow exports one of its classes under another name."""
+    workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return "MultiWorkerMirroredStrategy" if workers else type(strategy).__name__
 
 
 def _registered(norms: list[Layer]) -> str | None:

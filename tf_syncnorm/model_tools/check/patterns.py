@@ -6,16 +6,20 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from tf_syncnorm import backends
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.model_tools import tree
+from tf_syncnorm.model_tools import plans, tree
 
 
-def convertible(layer: Layer) -> bool:
-    kinds = (*compat.STOCK_BATCH_NORMS, BatchNormalization, backends.horovod.own_layer())
-    return type(layer) in kinds
+def refusal(layer: Layer) -> str | None:
+    """Why `convert` cannot synchronise `layer`, and the cure."""
+    try:
+        plans.make(layer, "sync", {})
+    except ValueError as error:
+        # To exclude the layer would not synchronise it.
+        cure = "Leave the statistics to `super().call`, and derive"
+        return str(error).replace("Name the layer in `exclude`, or derive", cure)
+    return None
 
 
 def convert_call(found: tree.Found, chosen: Collection[Layer], **options: Any) -> str:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm import _compat, backends
-from tf_syncnorm._compat import stock_moments
+from tf_syncnorm._compat import in_place, stock_moments
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import context, passes
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.model_tools.check.job import Job
+from tf_syncnorm.model_tools import subclasses
+from tf_syncnorm.model_tools.check import patterns
+from tf_syncnorm.model_tools.check.job import Job, strategy_name
 
 
 class Reach(NamedTuple):
@@ -27,6 +29,19 @@ def asks_for_sync(layer: Layer) -> bool:
     return bool(layer.synchronized or (theirs and isinstance(layer, theirs)))
 
 
+def has_own_moments(layer: Layer) -> bool:
+    """Whether a subclass replaces the stock layer's statistics, as it may to share them."""
+    replaced = subclasses.own_names(layer) & in_place.statistics_methods()
+    return bool(replaced) and not isinstance(layer, BatchNormalization)
+
+
+def opaque(layer: Layer) -> bool:
+    """Whether a subclass's `call` may compute statistics in a way that cannot be probed."""
+    if isinstance(layer, BatchNormalization) or has_own_moments(layer):
+        return False
+    return "call" in subclasses.own_names(layer) and bool(patterns.refusal(layer))
+
+
 class Prober:
     """Layers that take the same route share one exchange, and one trace."""
 
@@ -35,8 +50,14 @@ class Prober:
         self.known: dict[tuple[Any, ...], Reach] = {}
 
     def __call__(self, layer: Layer, masked: bool = False) -> Reach:
-        if not asks_for_sync(layer):
+        if opaque(layer):
+            return Reach(None if self.job.several else 1)
+        # Keras 2's fused op bypasses a subclass's statistics.
+        own = has_own_moments(layer) and not getattr(layer, "fused", False)
+        if not (own or asks_for_sync(layer)):
             return Reach(1)
+        if not layer.built:
+            return Reach(None)
         key: tuple[Any, ...]
         if isinstance(layer, BatchNormalization):
             variable = _compat.tf_variable(layer.moving_mean)
@@ -45,7 +66,7 @@ class Prober:
             count = _ours
         else:
             masked = masked or stock_moments.gets_mask(layer)
-            key = type(layer), masked
+            key = type(layer) if asks_for_sync(layer) else layer, masked
             count = _masked_stock if masked else _stock
         if key not in self.known:
             self.known[key] = self._measure(layer, count)
@@ -93,7 +114,9 @@ def _dtype(layer: Layer) -> Any:
 
 
 def _backend(layer: Layer, strategy: tf.distribute.Strategy) -> str:
+    if not asks_for_sync(layer):
+        return "its own"
     named = getattr(layer, "backend", "strategy") if layer.synchronized else "horovod"
     route = backends.choose(named, strategy if layer.synchronized else None)
     names = {backends.Route.REGISTERED: named, backends.Route.HOROVOD: "Horovod"}
-    return names.get(route, type(strategy).__name__)
+    return names.get(route, strategy_name(strategy))

@@ -36,14 +36,17 @@ class Figures(NamedTuple):
 
 def survey(
     job: Job, model: Layer, found: tree.Found, layers: list[Layer], data: Any
-) -> dict[Layer, Figures]:
-    """The figures of each of `layers` that the data reaches, the same in every process."""
+) -> tuple[dict[Layer, Figures], list[Layer]]:
+    """The figures of the `layers` that the data reaches, and the trainable ones that only infer.
+
+    Both are the same in every process.
+    """
     forward = _OwnMoments(model, layers)
     overall = [Tally.of(layer) for layer in layers]
     # For each layer: the shards that held a value, and their values' squared distances.
     sums = np.zeros((len(layers), 2))
     with forward.intercepting(found), contextlib.ExitStack() as stack:
-        for layer in (layer for layer in layers if not uses_batch(layer)):
+        for layer in layers:
             stack.enter_context(probing.around(layer, forward.watch))
         for x, counts in lockstep.read(model, data, BATCHES, job.strategy, job.total):
             for index, own, whole in _shards(job, layers, forward(x, counts)):
@@ -58,15 +61,19 @@ def survey(
     for layer, tally in zip(layers, overall, strict=True):
         mean, variance = moving_statistics(layer, len(job.ranks))[0]
         lag = _squared_distance(tally, mean, variance, layer.epsilon)
-        extras.append([lag / job.processes, layer in forward.masked])
+        marks = forward.masked, forward.called, forward.measured
+        extras.append([lag / job.processes, *(layer in marked for marked in marks)])
     totals = job.total(np.concatenate([sums, extras], 1), "figures")
-    figures = {}
-    for layer, tally, (shards, apart, lag, masked) in zip(layers, overall, totals, strict=True):
+    figures, inferring = {}, []
+    for layer, tally, row in zip(layers, overall, totals, strict=True):
+        shards, apart, lag, masked, called, measured = row
         if count := tally.count.sum():
             seen = float(tally.count.mean())
             spread, lag = np.sqrt([apart / count, lag / count]).tolist()
             figures[layer] = Figures(seen / round(shards), spread, lag, seen, masked > 0)
-    return figures
+        elif called and not measured and uses_batch(layer):
+            inferring.append(layer)
+    return figures, inferring
 
 
 def _shards(job: Job, layers: list[Layer], replicas: Any) -> list[tuple[int, np.ndarray, Tally]]:
@@ -102,8 +109,11 @@ class _OwnMoments(Forward):
     def __init__(self, model: Layer, layers: list[Layer]) -> None:
         super().__init__(model, layers, "check")
         self.masked: set[Layer] = set()
+        self.called: set[Layer] = set()
+        self.measured: set[Layer] = set()
 
     def shard(self, layer: Layer, inputs: Any, mask: Any) -> Shard:
+        self.measured.add(layer)
         if mask is not None:
             self.masked.add(layer)
         return super().shard(layer, inputs, mask)
@@ -113,8 +123,9 @@ class _OwnMoments(Forward):
         return found._replace(moments=_measure(shard)) if shard.layer.synchronized else found
 
     def watch(self, layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """For a frozen layer, which has no training pass."""
-        if args and not (building() or self.obstacle(layer)):
+        """Notes each call, and measures a frozen layer, which has no training pass."""
+        self.called.add(layer)
+        if args and not (uses_batch(layer) or building() or self.obstacle(layer)):
             self.note(layer, _measure(self.shard(layer, args[0], kwargs.get("mask"))))
         return call(*args, **kwargs)
 
