@@ -466,7 +466,10 @@ def test_a_swap_that_would_change_the_result_is_refused():
             return 2 * super().call(inputs)
 
     masked = keras.Sequential([keras.Input(X.shape[1:]), layers.Masking(), Group(2, name="norm")])
+    called = Group(2, name="norm")
+    called(X, mask=np.ones(X.shape[:-1], bool))
     for model, to, message in [
+        (called, "keras_group", "norm: The layer is given a mask"),
         (masked, "keras_group", "norm: The layer is given a mask"),
         (Group(channels_per_group=2, name="norm"), "keras_group", "norm: The layer is not built"),
         (Doubled(name="norm"), "syncnorm_group", "norm: Doubled is a subclass"),
@@ -474,3 +477,11 @@ def test_a_swap_that_would_change_the_result_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             sn.convert(model, to)
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 takes `training` only by name.")
+def test_a_flag_that_keras_group_norm_would_read_as_a_mask_is_refused():
+    x = keras.Input(X.shape[1:])
+    model = sn.convert(keras.Model(x, Stock()(x, False)), "group")
+    with pytest.raises(ValueError, match="`training` in the mask's position"):
+        sn.convert(model, "keras_group")

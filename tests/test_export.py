@@ -177,6 +177,15 @@ def test_group_norm_of_other_shapes_runs_in_8_bits(shape, channels, groups):
     assert_as_good(*ran, results(models[1], xs))
 
 
+@newest
+@pytest.mark.once
+def test_a_training_call_with_channels_first_takes_no_more_ops():
+    norms = sn.SyncBatchNormalization(axis=1), stock_batch_norm(axis=1)
+    models, xs = [convolved(norm, True) for norm in norms], samples()
+    ran = [in_litert(Converter.from_keras_model(model), xs) for model in models]
+    assert_as_good(*ran, results(models[1], xs))
+
+
 def pyramid(training):
     inputs = keras.Input((None, None, 3))
     maps = [keras.layers.Conv2D(4, 1, strides)(inputs) for strides in (1, 2)]
@@ -340,6 +349,17 @@ def test_a_model_is_still_synchronised_after_an_export(tmp_path, wrap):
     peer.sent.assign(0)
     tf.function(lambda x: model(x), [tf.TensorSpec((None, 1))])(X)
     assert peer.sent == 1
+
+
+def test_an_export_leaves_the_precision_of_a_function_inside_the_model(tmp_path):
+    Peer()
+    block = AlwaysTraining(lambda f: tf.function(f, [tf.TensorSpec((None, 1))]))
+    block.norm.backend = "auto"
+    keras.Sequential([keras.Input((1,)), block]).export(str(tmp_path))
+    assert "XlaOptimizationBarrier" not in saved_ops(tmp_path)
+    x = np.random.default_rng(0).normal(1e4, 1, (8, 1)).astype("f4")
+    found = tf.function(lambda x: block(x))(x)
+    np.testing.assert_allclose(found, block.norm(x, training=True), atol=2e-6)
 
 
 @pytest.mark.parametrize("tape", [False, True])

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests import others
 from tests.helpers import KERAS_3, keras
-from tests.others import Block, Net, Stock
+from tests.others import Block, Net, Shifted, Stock
 from tools import launch
 from tools.fork import split_cpu
 
@@ -114,6 +114,42 @@ def test_a_layer_that_appears_only_in_the_first_call_is_converted(tmp_path):
 
     model = sn.convert(keras.Sequential([keras.Input(X.shape[1:]), Outer()]))
     assert type(reloaded(model, tmp_path).layers[0].block.norm) is Sync
+
+
+def test_a_block_whose_config_only_names_its_layer_remembers(tmp_path):
+    @keras.utils.register_keras_serializable("others")
+    class Templated(keras.layers.Layer):
+        def __init__(self, options, **kwargs):
+            super().__init__(**kwargs)
+            self.options, self.norm = dict(options), Stock(**options)
+
+        def call(self, x):
+            return self.norm(x)
+
+        def get_config(self):
+            return {**super().get_config(), "options": dict(self.options)}
+
+    model = sn.convert(keras.Sequential([keras.Input(X.shape[1:]), Templated({"name": "bn"})]))
+    assert type(reloaded(model, tmp_path).layers[0].norm) is Sync
+
+
+def test_a_block_that_saves_its_layer_keeps_its_class():
+    class Holder(keras.layers.Wrapper):
+        pass
+
+    block = sn.convert(Holder(norm := Shifted(1.0)))
+    assert type(block) is Holder and "get_config" not in vars(norm)
+
+
+def test_a_class_that_cannot_be_derived_from_is_converted_with_a_warning():
+    class Final(Block):
+        def __init_subclass__(cls):
+            raise TypeError("It is final.")
+
+    block = Final(True)
+    block(X)
+    with pytest.warns(UserWarning, match=r"Final creates its own.*sn.convert\(load_model"):
+        assert type(sn.convert(block).norm) is Sync
 
 
 def test_loading_says_so_if_the_code_now_creates_other_layers(tmp_path):

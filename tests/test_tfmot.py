@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests.exported import in_litert, rms
 from tests.helpers import KERAS_3, keras, small_data, stock_batch_norm
+from tests.others import Freezable
 
 pytestmark = [pytest.mark.newest, pytest.mark.skipif(KERAS_3, reason="It needs Keras 2.")]
 X, Y = small_data()
@@ -166,3 +167,18 @@ def test_a_pruned_model_is_recalibrated_before_its_first_step(norm):
     expected = moments(model.layers[0](X))
     sn.recalibrate(model, tf.data.Dataset.from_tensor_slices(X).batch(8))
     np.testing.assert_allclose(moving(model), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("tool", ["prune", "cluster"])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_converted_subclass_keeps_its_choice_of_mode_in_a_wrapper(tool, pinned):
+    class Prunable(Freezable):
+        def get_prunable_weights(self):
+            return []
+
+    norm = Prunable(pinned, momentum=0.0)
+    model = wrapped(tool, sn.convert(keras.Sequential([keras.Input(X.shape[1:]), norm])))
+    if tool == "prune":
+        model.layers[0].pruning_step.assign(0)
+    model(X, training=True)
+    np.testing.assert_allclose(norm.moving_mean.numpy(), 0 if pinned else moments(X)[0], atol=1e-6)

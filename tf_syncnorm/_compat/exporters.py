@@ -10,7 +10,7 @@ from tensorflow.python.saved_model import save_context
 from tf_syncnorm._compat import KERAS_3, _call_context, tracing
 
 _KERAS = ("keras.src.export", "tf_keras.src.export")
-_CONVERTERS = ("tensorflow.lite", "tf2onnx")
+_CONVERTERS = ("tensorflow.lite.", "tf2onnx.")
 _FIRST_TRACES = ("._list_variables_used_by_fns", "tensorflow.layer.tf__serving_default")
 
 # Keras 2's group norm computes `x * scale + shift`, and Keras 3's subtracts the mean first.
@@ -19,10 +19,15 @@ GROUP_NORM_FOLDS = not KERAS_3
 
 def at_work() -> bool:
     """Whether an exporter is tracing the caller."""
-    return not tf.executing_eagerly() and (
-        save_context.in_save_context()
-        or any(name.startswith(_KERAS + _CONVERTERS) for name in _callers())
-    )
+    if tf.executing_eagerly():
+        return False
+    if save_context.in_save_context():
+        return True
+    callers = list(_callers())
+    # As in `serving`, a function of the user's would keep this trace and train with it.
+    if any(name.endswith(_FIRST_TRACES) for name in callers) and not _outermost():
+        return False
+    return any(name.startswith(_KERAS + _CONVERTERS) for name in callers)
 
 
 def may_take_graph() -> bool:

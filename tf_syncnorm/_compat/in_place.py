@@ -98,11 +98,12 @@ def _suit_stock_group_norm(layer: Layer) -> None:
 
 
 def is_given_a_mask(layer: Layer) -> bool:
-    """Whether a functional model passes one to `layer`, by hand or with its input."""
+    """Whether a functional model passes `layer` a mask, or anything else in its position."""
     for node in layer._inbound_nodes:
         kwargs = node.arguments.kwargs if KERAS_3 else node.call_kwargs
+        _, *args = (node.arguments.args if KERAS_3 else node.call_args) or [None]
         masks = [getattr(x, "_keras_mask", None) for x in tf.nest.flatten(node.input_tensors)]
-        if any(mask is not None for mask in (kwargs.get("mask"), *masks)):
+        if any(mask is not None for mask in (kwargs.get("mask"), *args, *masks)):
             return True
     return False
 

@@ -16,6 +16,8 @@ _WRAPPERS = {
     "sparsity.keras.pruning_wrapper": "PruneLowMagnitude",
     "clustering.keras.cluster_wrapper": "ClusterWeights",
 }
+# What `introduce` adds to a class. A user's subclass may have its own.
+METHODS = {"get_prunable_weights", "get_clusterable_weights"}
 
 
 def introduce(kind: type) -> None:
@@ -35,6 +37,9 @@ def is_wrapper(layer: Any) -> bool:
 def training_flag(layer: Any, training: Any) -> Any:
     """A wrapper goes straight to its layer's `call`, and may drop `training` on the way."""
     if KERAS_3 or not is_wrapper(caller := _call_context().layer):
+        return training
+    # A subclass's `call` may have chosen the flag itself.
+    if training is not None and not type(layer).call.__module__.startswith("tf_syncnorm."):
         return training
     return _call_context().training if caller.layer is layer else training
 
@@ -57,7 +62,8 @@ def _introduce(kind: Any, tfmot: Any) -> None:
         return from_config(config, *rest, **kwargs)
 
     # As in the stock batch norm, gamma and beta are neither pruned nor clustered.
-    kind.get_prunable_weights = kind.get_clusterable_weights = lambda _: []
+    for method in METHODS:
+        setattr(kind, method, lambda _: [])
     tfmot.clustering.keras.ClusterableLayer.register(kind)
     # Quantisation looks for the stock class name in a config, and ours names the package too.
     wrapt.wrap_function_wrapper(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)

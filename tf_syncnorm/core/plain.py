@@ -17,7 +17,10 @@ from tf_syncnorm.core.statistics import Axes, dtype_for, kept
 
 
 class Measured:
-    """The statistics of some maps, taken as one over `axes`. They broadcast against the maps.
+    """The statistics of some maps, taken as one over `axes`.
+
+    Where the batch axis is among `axes`, the statistics have only the others, as weights do.
+    Otherwise they have all the axes of a map.
 
     Args:
         masks: For each map None, or booleans or weights that have its sizes on `axes`.
@@ -37,18 +40,21 @@ class Measured:
         folded: bool,
     ) -> None:
         self._maps, self._folded = [tf.cast(x, dtype_for(x)) for x in maps], folded
+        self._axes, self._reshaped = axes, 0 in axes and axes != tuple(range(len(axes)))
         # Padding may hold NaN, which would reach the gradient of the statistics.
         self._sound = [
             None if mask is None else tf.cast(mask, tf.bool) | tf.math.is_finite(x)
             for x, mask in zip(self._maps, masks, strict=True)
         ]
         data, average = list(map(kept, self._maps, self._sound)), _Average(self._maps, masks, axes)
-        self.mean = average(data, staged=folded)
-        centred = [x - self.mean for x in data]
+        # With the reshapes too, a second step would be one op more than the stock layer has.
+        self.mean = average(data, staged=folded and not self._reshaped)
+        mean = self._spread(self.mean)
+        centred = [x - mean for x in data]
         if not folded:
             # A second mean takes out the error of the first.
             residual = average(centred, staged=False)
-            centred, self.mean = [x - residual for x in centred], self.mean + residual
+            centred, self.mean = [x - self._spread(residual) for x in centred], self.mean + residual
         self.variance = average(map(tf.square, map(kept, centred, masks)), staged=True)
         self._data = data if folded else centred
         self._inverse = tf.math.rsqrt(self.variance + epsilon)
@@ -57,15 +63,23 @@ class Measured:
             self.usable &= average.count > 0
 
     def normalize(self, gamma: Any, beta: Any) -> list[tf.Tensor]:
-        """The output for each map. Gamma and beta broadcast against the maps, or are None."""
+        """The output for each map. Gamma and beta broadcast against the mean, or are None."""
         dtype = self._inverse.dtype
         scale = self._inverse if gamma is None else self._inverse * tf.cast(gamma, dtype)
         shift = None if beta is None else tf.cast(beta, dtype)
         if self._folded:
             shift = -self.mean * scale if shift is None else shift - self.mean * scale
+        scale, shift = self._spread(scale), None if shift is None else self._spread(shift)
         ys = [x * scale if shift is None else x * scale + shift for x in self._data]
         parts = zip(self._sound, ys, self._maps, strict=True)
         return [y if sound is None else tf.where(sound, y, x) for sound, y, x in parts]
+
+    def _spread(self, value: tf.Tensor) -> tf.Tensor:
+        """`value`, in a shape that broadcasts against the maps."""
+        if not self._reshaped:
+            return value
+        shape = self._maps[0].shape
+        return tf.reshape(value, [1 if a in self._axes else size for a, size in enumerate(shape)])
 
 
 def normalize_groups(
@@ -102,7 +116,7 @@ class _Average:
     """The mean over `axes` of tensors like `maps`, of the elements that `masks` count."""
 
     def __init__(self, maps: Sequence[tf.Tensor], masks: Sequence[Any], axes: Axes) -> None:
-        self.axes, self.keepdims = axes, axes != tuple(range(len(axes)))
+        self.axes, self.keepdims = axes, 0 not in axes
         self.weights = [None if m is None else tf.cast(m, maps[0].dtype) for m in masks]
         self.count = None
         if len(maps) > 1 or masks[0] is not None:

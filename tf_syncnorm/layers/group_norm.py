@@ -53,6 +53,8 @@ class GroupNormalization(keras.layers.GroupNormalization):
     [[0.0, 0.0, 0.0, 0.0]]
     """
 
+    _has_had_a_mask = False  # For `convert`, which cannot see into a subclassed model.
+
     def __init__(
         self,
         groups: int | None = None,
@@ -128,6 +130,8 @@ class GroupNormalization(keras.layers.GroupNormalization):
         return super().__call__(with_dense_channels(inputs, self.input_spec), *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, mask: Any = None, training: Any = None) -> tf.Tensor:
+        if mask is not None:
+            self._has_had_a_mask = True
         if isinstance(mask, bool) or getattr(mask, "shape", None) == ():
             # Keras 2 code calls a batch norm as `norm(x, training)`, and it may be converted.
             mask = None

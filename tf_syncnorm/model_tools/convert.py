@@ -85,7 +85,10 @@ def convert(
     beyond_xla = {x for x, plan in planned.items() if not getattr(plan.new, "supports_jit", True)}
     slowed = [m for m, held in models.items() if in_place.compiles_whole(m) and held & beyond_xla]
     # The file of a maker with none of our layers must open without the package.
-    remembers = {maker: _will_hold_ours(maker, planned) for maker in makers.find(chosen, models)}
+    remembers = {
+        maker: _will_hold_ours(maker, planned) and makers.can_remember(maker)
+        for maker in makers.find(chosen, models)
+    }
     doubts = _doubts(found, chosen, to, options)
     if slowed:
         doubts.append("The new layers' backend cannot run in XLA, so `jit_compile` is turned off.")

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 from tf_syncnorm._compat import derived, keras
@@ -37,19 +37,39 @@ def find(chosen: Found, around: dict[Layer, set[Layer]]) -> list[Layer]:
     ]
 
 
-def _saves(holder: Layer, layers: Iterable[Layer]) -> bool:
-    """Whether the config of `holder` holds those of `layers`."""
-    config = ""
+def _saves(holder: Layer, layers: set[Layer]) -> bool:
+    """Whether the config of `holder` holds those of `layers`, and not just their arguments."""
+    config, asked = "", set()
+
+    def watched(layer: Layer, method: Callable[[], State]) -> Callable[[], State]:
+        @functools.wraps(method)
+        def get_config() -> State:
+            asked.add(layer)
+            return method()
+
+        return get_config
+
     # A model need not be able to write a config, least of all while its constructor runs.
-    with warnings.catch_warnings(), contextlib.suppress(Exception):
+    with warnings.catch_warnings(), contextlib.suppress(Exception), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")
+        for layer in layers:
+            vars(layer)["get_config"] = watched(layer, layer.get_config)
+            undo.callback(vars(layer).pop, "get_config")
         config = repr({**holder.get_config(), "name": None})
-    return all(f"'name': {layer.name!r}" in config for layer in layers)
+    return asked == layers and all(f"'name': {layer.name!r}" in config for layer in layers)
 
 
 def norms(maker: Layer) -> list[Layer]:
     """In an order that the maker's code repeats. Their names may differ from run to run."""
     return [layer for layer in tree.routes(maker) if isinstance(layer, _NORMS)]
+
+
+def can_remember(maker: Layer) -> bool:
+    """A class may refuse to be derived from, as in an `__init_subclass__` that registers it."""
+    with contextlib.suppress(Exception):
+        remembering(derived.original_class(maker))
+        return True
+    return False
 
 
 def remember(maker: Layer) -> None:

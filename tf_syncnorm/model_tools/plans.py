@@ -152,10 +152,10 @@ def _only_sets_arguments(layer: Layer) -> bool:
 
 
 def _check_swap(layer: Layer) -> None:
-    if in_place.is_given_a_mask(layer):
+    if in_place.is_given_a_mask(layer) or getattr(layer, "_has_had_a_mask", False):
         raise ValueError(
-            "The layer is given a mask, which Keras's GroupNormalization and ours treat "
-            "differently. Name the layer in `exclude`."
+            "The layer is given a mask, or `training` in the mask's position, which Keras's "
+            "GroupNormalization and ours treat differently. Name the layer in `exclude`."
         )
     if isinstance(layer, GroupNormalization) and not layer.built:
         raise ValueError(

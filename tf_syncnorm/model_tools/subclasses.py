@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import derived, in_place, keras
+from tf_syncnorm._compat import derived, in_place, keras, toolkit
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.batch_norm import BatchNormalization
@@ -109,6 +109,7 @@ def _check_names(layer: Layer) -> None:
         raise _refusal(layer, f"does its own statistics in `{min(replaced)}`")
     if not isinstance(layer, BatchNormalization):
         ours = {*dir(BatchNormalization), *SETTINGS, "_identity"} - {*dir(_StockLayer)}
+        ours -= toolkit.METHODS
         if taken := (own | vars(layer).keys()) & ours - {"synchronized", "supports_jit"}:
             raise _refusal(layer, f"has its own `{min(taken)}`, a name that our layer needs")
 
