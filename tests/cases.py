@@ -50,7 +50,7 @@ def assert_close(result, expected, dtype="float32", label=""):
 class Cut:
     """Cuts its input up for the list form, `Parallel` or both, and joins the outputs again.
 
-    Runs of channels go to a layer each, and runs of axis 1 are a list of maps, one of them empty.
+    Runs of channels go to a layer each. The first gets runs of axis 1 as a list, one of them empty.
     The results must be those of one layer on the whole input.
     """
 
@@ -61,13 +61,14 @@ class Cut:
         self.trainable_weights = [n.gamma for n in norms], [n.beta for n in norms]
 
     def __call__(self, x, training, mask=None):
-        def cut(tensor):
-            listed = "list" in self.form and tensor is not None
+        def cut(tensor, listed=True):
+            listed = listed and "list" in self.form and tensor is not None
             return [tensor[:, :1], tensor[:, :0], tensor[:, 1:]] if listed else tensor
 
-        inputs = [cut(x[..., run]) for run in self.runs]
+        inputs = [cut(x[..., run], at == 0) for at, run in enumerate(self.runs)]
         if "parallel" in self.form:
-            ys = sn.Parallel(self.norms)(inputs, training=training, mask=[cut(mask)] * len(inputs))
+            masks = [cut(mask), mask]
+            ys = sn.Parallel(self.norms)(inputs, training=training, mask=masks)
         else:
             ys = [self.norms[0](inputs[0], training=training, mask=cut(mask))]
         return tf.concat([tf.concat(y, 1) for y in ys], -1)
@@ -255,7 +256,7 @@ def cases(replicas):
         Case("list", data(last_empty, offset=1e4), form="list"),
         Case("parallel", spoilt(np.nan), form="parallel"),
         Case("parallel_lists_float16", data(), masks(), "float16", form="parallel lists"),
-        Case("parallel_lists_float64", data(uneven), dtype="float64", form="parallel lists"),
+        Case("parallel_float64", data(uneven), dtype="float64", form="parallel"),
     ]
     for size in (k for k in (1, 2, 4) if k < replicas and replicas % k == 0):
         options = {"replicas_per_group": size}

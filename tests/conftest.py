@@ -1,9 +1,19 @@
 import functools
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# XLA's own passes all run, but it generates cheaper machine code: on tensors this small, that
+# takes longer than running it. The examples run without these flags.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+)
+# Traces hold millions of objects, which the collector would walk again and again.
+gc.set_threshold(50_000, 20, 100)
 # Closing a tf.data iterator stalls for up to a minute if its tuning thread, woken to be
 # cancelled, preempts the thread that cancels it. Batch scheduling never preempts on waking.
 if hasattr(os, "SCHED_BATCH"):

@@ -21,7 +21,8 @@ def demo(monkeypatch):
 @pytest.mark.processes
 def test_synchronisation_rescues_one_image_a_replica(tmp_path):
     plot = tmp_path / "new" / "curves.png"
-    output = launch.run(sys.executable, "examples/demo.py", "--steps", 300, "--plot", plot)
+    command = [*launch.AS_USERS, sys.executable, "examples/demo.py"]
+    output = launch.run(*command, "--steps", 300, "--plot", plot)
     plain, synchronised = map(float, re.findall(r"batch norm: (\S+)", output))
     assert "4 replicas, 1 image each" in output
     assert synchronised > 0.9 and synchronised > plain + 0.1

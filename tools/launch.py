@@ -14,6 +14,8 @@ import psutil
 ROOT = Path(__file__).parent.parent
 PYTHON = sys.executable
 HOROVODRUN = ["horovodrun", "--network-interface", "lo", "--start-timeout", "300"]
+# For a command that should compile as it does for users.
+AS_USERS = ["env", "-u", "XLA_FLAGS"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 ENVIRONMENT = {

@@ -13,6 +13,8 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    env:
+      XLA_FLAGS: "" # XLA's own defaults, in place of the tests' cheaper code generation.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
