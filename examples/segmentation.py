@@ -152,7 +152,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--images", type=Path, help="a folder of your own images")
     parser.add_argument("--masks", type=Path, help="their masks, with a value or colour a class")
     parser.add_argument("--longest", type=int, default=256, help="shrinks larger images to this")
-    parser.add_argument("--steps", type=int, default=800, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default="segmentation", help="default: %(default)s")
     arguments = parser.parse_args()
     if bool(arguments.images) != bool(arguments.masks):

@@ -9,6 +9,7 @@ from tools import launch
 
 def assert_trains_like_one_process(command, count, folder):
     path = folder / "trained.weights.h5"
+    command = [*launch.AS_USERS, *command]
     output = launch.run(*command, "--images", count, "--epochs", 1, "--save", path)
     assert "Test accuracy" in output
 
