@@ -46,8 +46,8 @@ def test_it_learns_from_folders_and_saves_a_model_that_predicts(example, folders
     assert Image.open(tmp_path / "out/predictions.png").height == 800
 
     inputs, labels, real = example.pad(example.scenes.read(images, masks, 256)[:2])
-    logits = tf.saved_model.load(str(tmp_path / "out/model")).serve(inputs)
-    assert np.average(np.argmax(logits, -1) == labels, weights=real) > 0.95
+    saved = tf.saved_model.load(str(tmp_path / "out/model"))
+    assert np.average(np.argmax(saved.serve(inputs), -1) == labels, weights=real) > 0.95
 
 
 def test_the_padding_changes_no_real_pixel(example):
@@ -82,6 +82,21 @@ def test_files_as_people_save_them_give_the_same_labels(example, folders):
         example.scenes.read(images, masks, 256), clean, strict=True
     ):
         np.testing.assert_array_equal(labels, wanted)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "wanted"),
+    [
+        ([0, 255], [0, 1]),
+        ([0, 7, 255], [0, 1, -1]),
+        ([[0, 0, 0], [128, 0, 0], [0, 128, 0]], [0, 2, 1]),
+    ],
+)
+def test_values_and_colours_become_classes(example, folders, pixels, wanted):
+    for folder in folders:
+        for path in folder.iterdir():
+            Image.fromarray(np.array([pixels], "u1")).save(path)
+    assert example.scenes.read(*folders, 256)[0][1].tolist() == [wanted]
 
 
 def as_jpeg(path):

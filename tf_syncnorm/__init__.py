@@ -14,7 +14,7 @@ from tf_syncnorm.model_tools.convert import convert
 from tf_syncnorm.model_tools.profile import profile
 from tf_syncnorm.model_tools.recalibrate import recalibrate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Communicator",

@@ -11,7 +11,7 @@ import tf_syncnorm as sn
 from tf_syncnorm._compat import KERAS_3, RENORM, keras
 
 FOLDER = Path(__file__).parent.parent / "tests/released"
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 # The folders that this Keras can open. It writes the last one itself.
 FORMATS = ["keras2"] if not KERAS_3 else ["keras3.8", "keras3"] if RENORM else ["keras3.8"]
 # A pickle names Keras's own modules, which differ between tf-keras and Keras 2.
