@@ -46,7 +46,7 @@ def read_image(path: Path) -> np.ndarray:
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
                 image = Image.fromarray((np.asarray(image) >> 8).astype("uint8"))
             return np.asarray(image.convert("RGB").resize(SIZE), "float32") / 255
-    except OSError as error:
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         sys.exit(f"--images: cannot read {path} ({error}). Repair or remove it.")
 
 

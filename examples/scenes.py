@@ -51,8 +51,10 @@ def read(images: Path, masks: Path, longest: int) -> list[Scene]:
 
     Each value or colour in the masks is a class. Among more than two values, 255 is unlabelled.
     """
-    found, scenes = _files(masks, "--masks"), []
-    for name, path in _files(images, "--images").items():
+    pictures, found, scenes = _files(images, "--images"), _files(masks, "--masks"), []
+    if spare := sorted(found.keys() - pictures.keys()):
+        sys.exit(f"{found[spare[0]]} has no image in {images}. Add a JPEG or PNG, or remove it.")
+    for name, path in pictures.items():
         if name not in found:
             sys.exit(f"{path} has no mask: add {masks / name}.png, or remove the image.")
         image, mask = _open(path), _open(found[name])
@@ -78,15 +80,9 @@ def read(images: Path, masks: Path, longest: int) -> list[Scene]:
             "Training needs at least 10 images, and masks with 2 to 256 values or colours. Found "
             f"{len(scenes)} images in {images}, and {len(classes)} values in {masks}."
         )
-    return [
-        (
-            image,
-            np.where(np.isin(mask, classes), np.searchsorted(classes, mask), UNKNOWN).astype(
-                "int32"
-            ),
-        )
-        for image, mask in scenes
-    ]
+    for _, mask in scenes:
+        mask[:] = np.where(np.isin(mask, classes), np.searchsorted(classes, mask), UNKNOWN)
+    return scenes
 
 
 def _files(folder: Path, flag: str) -> dict[str, Path]:
@@ -108,13 +104,14 @@ def _open(path: Path) -> Image.Image:
     try:
         with Image.open(path) as file:
             return ImageOps.exif_transpose(file)
-    except OSError as error:
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         sys.exit(f"Cannot read {path} ({error}). Repair or remove it.")
 
 
 def _values(mask: Image.Image) -> np.ndarray:
-    """A number for each pixel. A grey has the same one whichever way it was saved."""
-    if mask.mode == "P" or mask.mode.startswith("I"):
-        return np.asarray(mask, "int32")
+    """A number for each pixel. A grey or a colour has the same one whichever way it was saved."""
+    if mask.mode.startswith("I"):
+        return np.array(mask, "int32")
     red, green, blue = np.moveaxis(np.asarray(mask.convert("RGB"), "int32"), -1, 0)
-    return np.where((red == green) & (green == blue), red, 1 << 24 | red << 16 | green << 8 | blue)
+    values = np.where((red == green) & (green == blue), red, 1 << 24 | red << 16 | green << 8 | blue)
+    return np.where(np.asarray(mask) == 255, 255, values) if mask.mode == "P" else values

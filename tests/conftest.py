@@ -12,8 +12,6 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
 )
-# Traces hold millions of objects, which the collector would walk again and again.
-gc.set_threshold(50_000, 20, 100)
 # Closing a tf.data iterator stalls for up to a minute if its tuning thread, woken to be
 # cancelled, preempts the thread that cancels it. Batch scheduling never preempts on waking.
 if hasattr(os, "SCHED_BATCH"):
@@ -26,6 +24,8 @@ import tensorflow as tf
 from tf_syncnorm.core import frames
 from tools.fork import split_cpu
 
+# Traces hold millions of objects, which the collector would walk again and again.
+gc.set_threshold(50_000, 20, 100)
 split_cpu(8)
 tf.get_logger().setLevel("ERROR")
 

@@ -121,3 +121,13 @@ def test_compilation_turns_itself_off_where_xla_cannot_run(monkeypatch):
         assert_right_and_uncompiled()
         assert_right_and_uncompiled()
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_training_goes_on_after_an_exporter_has_failed_to_freeze_a_graph():
+    case = Case("frozen", [np.random.default_rng(0).normal(size=(3, 13))])
+    layer = case.layer()
+    call = tf.function(lambda x: layer(x, training=True)).get_concrete_function(case.inputs(0)[0])
+    with pytest.raises(ValueError, match="AssignVariableOp"):
+        tf.lite.TFLiteConverter.from_concrete_functions([call]).convert()
+    case.check(0, tf.function(step)(layer, *case.inputs(0)))

@@ -96,7 +96,8 @@ def test_values_and_colours_become_classes(example, folders, pixels, wanted):
     for folder in folders:
         for path in folder.iterdir():
             Image.fromarray(np.array([pixels], "u1")).save(path)
-    assert example.scenes.read(*folders, 256)[0][1].tolist() == [wanted]
+    Image.open(path).quantize().save(path)  # As a PNG optimiser would.
+    assert [labels.tolist() for _, labels in example.scenes.read(*folders, 256)] == [[wanted]] * 10
 
 
 def as_jpeg(path):
@@ -113,7 +114,7 @@ def as_jpeg(path):
         ("masks/3.png", Image.new("L", (5, 6)).save, "masks/3.png is 5 × 6 .*/3.png is 27 × 23"),
         ("masks/3.png", as_jpeg, "masks/3.jpg is a JPEG"),
         ("images/3.bmp", Image.new("L", (5, 6)).save, "3.bmp and .*3.png have the same name"),
-        ("images/3.png", lambda path: path.unlink(), "at least 10 images.*Found 9"),
+        ("images/3.png", lambda path: path.unlink(), "masks/3.png has no image"),
     ],
 )
 def test_a_bad_file_is_named(example, folders, tmp_path, path, spoil, message):

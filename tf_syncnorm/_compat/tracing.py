@@ -31,6 +31,11 @@ def instrumented() -> bool:
     return bool(context.context().op_callbacks)
 
 
+def still_defined(function: Any) -> bool:
+    """Freezing a graph, as some exporters do, deletes the concrete functions that it calls."""
+    return bool(context.context().has_function(function.name))
+
+
 def recomputing() -> bool:
     """Whether `tf.recompute_grad` is repeating a forward pass."""
     return _called_from("inner_recompute_grad")

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm._compat.tracing import still_defined
 from tf_syncnorm.core.context import Context
 
 _traced: dict[Hashable, Any] = {}
@@ -18,7 +19,7 @@ def run(context: Context, kernel: Callable[..., Any], plan: Hashable, *tensors: 
         lambda t: None if t is None else tf.TensorSpec(t.shape, t.dtype), tensors
     )
     # Layers and replicas that share a function also share its compiled code.
-    if (key := (kernel, plan, layout)) not in _traced:
+    if (key := (kernel, plan, layout)) not in _traced or not still_defined(_traced[key]):
         _traced[key] = _trace(kernel, plan, layout)
     return _traced[key](*(t for t in tf.nest.flatten(tensors) if t is not None))
 
