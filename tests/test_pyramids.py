@@ -138,6 +138,23 @@ def test_masks_that_keras_propagates_count_and_go_on(policy):
     assert means == [[3, 4], [2, 0], [4, 4.5]]
 
 
+def test_a_mask_for_one_entry_leaves_the_others_their_propagated_masks():
+    x = keras.layers.Masking()(tf.constant([[[1.0], [3.0], [0.0]]]))
+    layers = [Norm(momentum=0.0), Norm(momentum=0.0)]
+    ys = sn.Parallel(layers)([x, x], training=True, mask=[tf.constant([[True, False, True]]), None])
+    assert [float(layer.moving_mean[0]) for layer in layers] == [0.5, 2.0]
+    assert ys[1]._keras_mask.numpy().tolist() == [[True, True, False]]
+
+
+def test_a_parallel_that_is_not_trainable_freezes_its_layers():
+    parallel = sn.Parallel([Norm(), Norm()], trainable=False)
+    parallel(maps((2, 1), (2, 1)), training=True)
+    assert [float(layer.moving_mean[0]) for layer in parallel.layers] == [0, 0]
+    parallel.layers[1].trainable = True
+    copy = sn.Parallel.from_config(parallel.get_config())
+    assert [layer.trainable for layer in copy.layers] == [False, True]
+
+
 class Doubling(Norm):
     def call(self, inputs, training=None):
         return super().call(2 * inputs, training=training)
@@ -283,6 +300,8 @@ def built_for(inputs, layer):
         (lambda: sn.Parallel([Norm(), Norm()])([A]), "each of its 2 layers"),
         (lambda: sn.Parallel([Norm(), Norm()])(A), "each of its 2 layers"),
         (lambda: sn.Parallel([Norm(), Norm()])([A, None]), "Entry 1 .* None"),
+        (lambda: sn.Parallel([Norm(), sn.create("GN")])([A, [A, A]]), "Entry 1 .* one tensor"),
+        (lambda: sn.Parallel([Norm(), stock_batch_norm()])([A, [A, A]]), "Entry 1 .* one tensor"),
         (lambda: sn.Parallel([Norm(), Norm(axis=2)])([A, A]), "Entry 1 .* `axis`"),
         (
             lambda: sn.Parallel([Norm(), built_for(WIDE, Norm())])([A, A], training=True),
@@ -297,6 +316,12 @@ def built_for(inputs, layer):
 def test_a_list_that_does_not_fit_is_refused_by_its_entry(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore:The norm layers inside")
+def test_a_parallel_inside_another_takes_lists_of_maps():
+    inner, _ = sn.Parallel([sn.Parallel([Norm()]), Norm()])([[[A, A]], A])
+    assert [y.shape for y in inner[0]] == [A.shape] * 2
 
 
 def test_parallel_warns_of_norms_inside_an_entry():

@@ -72,7 +72,10 @@ class BatchNormalization(keras.layers.BatchNormalization):
             False normalises with the moving statistics.
         mask: True for the elements that count in the statistics. It has the shape of the input
             without its channel axis, or broadcasts to that. For a list of inputs, a list of
-            masks, any of which may be None, or one mask for all.
+            masks, or one mask for all. None in that list keeps every element of its map.
+
+    Returns:
+        A tensor in the shape of `inputs`, or a list of them.
     """
 
     _may_jit = True

@@ -27,6 +27,9 @@ class Parallel(keras.layers.Layer):
     each layer. Use it for layers that do not depend on each other, such as one norm for each
     level of a feature pyramid, or those of an ASPP block's branches.
 
+    Keras saves a layer once for each place that holds it. So if you will save or clone a
+    functional model, give each layer to one `Parallel` only, and call that as often as you need.
+
     >>> layers = [BatchNormalization(momentum=0.0), BatchNormalization(momentum=0.0)]
     >>> inputs = [tf.constant([[1.0], [3.0]]), tf.constant([[0.0, 4.0], [2.0, 6.0]])]
     >>> outputs = Parallel(layers)(inputs, training=True)
@@ -43,7 +46,8 @@ class Parallel(keras.layers.Layer):
     Call arguments:
         inputs: A list with the input of each layer, which may itself be a list of maps.
         training: Passed on to the layers.
-        mask: A list with each layer's mask or None, or one mask for all.
+        mask: A list with each layer's mask, or one mask for all. Where the list holds None, the
+            layer gets the mask that Keras has propagated, if there is one.
 
     Returns:
         A list with the output of each layer.
@@ -68,6 +72,9 @@ class Parallel(keras.layers.Layer):
         super().__init__(**kwargs | {"autocast": False})
         self.layers = list(layers)
         self.supports_masking = True
+        if not self.trainable:
+            for layer in self.layers:
+                layer.trainable = False
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(self._admit(inputs), *args, **kwargs)
@@ -91,7 +98,7 @@ class Parallel(keras.layers.Layer):
         return [layer.compute_output_spec(x) for layer, x in zip(self.layers, inputs, strict=True)]
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> list[Any]:
-        entries = zip(self.layers, inputs, lists.masks(inputs, mask), strict=True)
+        entries = zip(self.layers, inputs, _masks(inputs, mask), strict=True)
         return [
             layer.compute_mask(x, own) if layer.supports_masking else None
             for layer, x, own in entries
@@ -116,7 +123,12 @@ class Parallel(keras.layers.Layer):
                 # Keras 2's `.h5` loader goes by the class's name alone, which is the stock one.
                 name = entry.get("registered_name") or entry["class_name"]
                 layers.append(keras.layers.deserialize(entry | {"class_name": name}))
-        return cls(**config | {"layers": layers})
+        saved = [layer.trainable for layer in layers]
+        parallel = cls(**config | {"layers": layers})
+        for layer, trainable in zip(layers, saved, strict=True):
+            if layer.trainable != trainable:
+                layer.trainable = trainable
+        return parallel
 
     @tf.autograph.experimental.do_not_convert
     def _admit(self, inputs: Any) -> list[Any]:
@@ -129,14 +141,12 @@ class Parallel(keras.layers.Layer):
         admitted = []
         for index, (layer, x) in enumerate(zip(self.layers, inputs, strict=True)):
             with lists.entry(index):
-                if not hasattr(x, "shape") and not lists.is_list(x):
-                    raise ValueError(f"It must be a tensor, or a list of them. Received: {x!r}")
-                admitted.append(layer._admit(x) if isinstance(layer, BatchNormalization) else x)
+                admitted.append(_admit_entry(layer, x))
         return admitted
 
     @tf.autograph.experimental.do_not_convert
     def _dispatch(self, inputs: Sequence[Any], training: Any, mask: Any) -> list[Any]:
-        calls = list(map(Call, self.layers, inputs, lists.masks(inputs, mask)))
+        calls = list(map(Call, self.layers, inputs, _masks(inputs, mask)))
         # For a tensor flag, each branch of the `tf.cond` hands on its own value.
         off = False if tf.is_tensor(training) else training
         outputs: list[Any] = modes.choose(
@@ -159,6 +169,30 @@ def message_key(layer: Layer) -> Hashable:
     if plain and layer.synchronized and uses_batch(layer):
         return route(layer), layer.compute_dtype == "float64"
     return None
+
+
+def _admit_entry(layer: Layer, x: Any) -> Any:
+    if isinstance(layer, Parallel):
+        return layer._admit(x)
+    if not hasattr(x, "shape") and not lists.is_list(x):
+        raise ValueError(f"It must be a tensor, or a list of them. Received: {x!r}")
+    if isinstance(layer, BatchNormalization):
+        return layer._admit(x)
+    single = keras.layers.BatchNormalization, keras.layers.GroupNormalization
+    if lists.is_list(x) and isinstance(layer, single):
+        raise ValueError(
+            f"'{layer.name}' takes one tensor: repeat it in `layers`, once for each map. "
+            f"Received: a list of {len(x)}"
+        )
+    return x
+
+
+def _masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
+    """Keras hands over the masks that it propagates only if the caller has passed none at all."""
+    return [
+        getattr(x, "_keras_mask", None) if own is None else own
+        for x, own in zip(inputs, lists.masks(inputs, mask), strict=True)
+    ]
 
 
 def _train(calls: list[Call]) -> list[Any]:
