@@ -113,5 +113,7 @@ def _values(mask: Image.Image) -> np.ndarray:
     if mask.mode.startswith("I"):
         return np.array(mask, "int32")
     red, green, blue = np.moveaxis(np.asarray(mask.convert("RGB"), "int32"), -1, 0)
-    values = np.where((red == green) & (green == blue), red, 1 << 24 | red << 16 | green << 8 | blue)
+    values = np.where(
+        (red == green) & (green == blue), red, 1 << 24 | red << 16 | green << 8 | blue
+    )
     return np.where(np.asarray(mask) == 255, 255, values) if mask.mode == "P" else values

@@ -289,6 +289,7 @@ def built_for(inputs, layer):
         (lambda: Norm()([A, WIDE]), "Entry 1 .* channels of entry 0.*sn.Parallel"),
         (lambda: Norm()([A, A, DEEP]), "Entry 2 .* rank"),
         (lambda: Norm()([A, None]), "Entry 1 .* None"),
+        (lambda: Norm()({"p3": A, "p4": A}), "as a list.*p3"),
         (lambda: Norm()([]), "at least one map"),
         (lambda: built_for(A, Norm())([A, WIDE]), "Input 1 "),
         (lambda: Norm()([A, A], training=True, mask=[None]), "each of the 2 inputs"),

@@ -37,6 +37,11 @@ def masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
 
 def each(function: Callable[[Any, Any], T], inputs: Any, mask: Any) -> list[T]:
     """`function(map, its mask)` for each map of a list, or for the one input."""
+    if isinstance(inputs, dict):
+        raise ValueError(
+            "Pass the maps as a list, such as `list(inputs.values())`. Received: a dict with the "
+            f"keys {list(inputs)}"
+        )
     if not is_list(inputs):
         return [function(inputs, mask)]
     if not inputs:

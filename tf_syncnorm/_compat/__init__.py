@@ -101,17 +101,21 @@ def plain_variable(value: Any) -> Any:
     return tf_variable(value) if KERAS_3 and isinstance(value, keras.Variable) else value
 
 
+def attached_mask(x: Any) -> Any:
+    return getattr(x, "_keras_mask", None)
+
+
 def propagated(inputs: Any, mask: Any) -> bool:
     """Whether `mask` is of the kind that Keras has attached to a layer's `inputs`.
 
     A functional model hands over a copy of that mask, so only the shapes can be compared.
     """
     sources = [inputs]
-    if getattr(inputs, "_keras_mask", None) is None and not KERAS_3:
+    if attached_mask(inputs) is None and not KERAS_3:
         # Its cast to the compute dtype drops the mask.
         given = tf.nest.flatten(_call_context().inputs)
         sources = [x for x in given if tf.is_tensor(x) and x.shape == inputs.shape]
-    attached: list[Any] = [getattr(x, "_keras_mask", None) for x in sources]
+    attached = map(attached_mask, sources)
     return tf.is_tensor(mask) and any(tf.is_tensor(a) and a.shape == mask.shape for a in attached)
 
 

@@ -190,7 +190,7 @@ def _admit_entry(layer: Layer, x: Any) -> Any:
 def _masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
     """Keras hands over the masks that it propagates only if the caller has passed none at all."""
     return [
-        getattr(x, "_keras_mask", None) if own is None else own
+        _compat.attached_mask(x) if own is None else own
         for x, own in zip(inputs, lists.masks(inputs, mask), strict=True)
     ]
 
