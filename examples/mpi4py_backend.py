@@ -1,5 +1,6 @@
 """Plugs plain MPI in as a backend.
 
+pip install mpi4py
 mpirun -np 2 python examples/mpi4py_backend.py
 """
 
