@@ -19,7 +19,7 @@ class Sums(Codec):
     """n, Σx and Σx² in float64, for float32 and half precision."""
 
     def encode(self, moments: Moments, seat: tf.Tensor | None, context: Context) -> tf.Tensor:
-        return _write(statistics.to_sums(moments), seat)
+        return _write(statistics.to_sums(moments, context), seat)
 
     def decode(
         self, message: tf.Tensor, shape: list[int], seat: tf.Tensor | None, context: Context

@@ -61,10 +61,12 @@ def dtype_for(x: tf.Tensor) -> tf.DType:
     return tf.float64 if x.dtype == tf.float64 else tf.float32
 
 
-def to_sums(moments: Moments) -> tf.Tensor:
+def to_sums(moments: Moments, context: Context) -> tf.Tensor:
     """n, Σx and Σx², stacked. They add up across shards, and float64 keeps the variance."""
     count, mean, residual, variance = (tf.cast(t, tf.float64) for t in moments)
-    mean += residual
+    # Were the residual rounded differently for each sum, the variance would be off by that
+    # difference times twice the mean.
+    mean = context.fence(mean + residual)
     return tf.stack([count, count * mean, count * (variance + mean * mean)])
 
 
