@@ -54,7 +54,7 @@ test:
 test-one: $(VENV)/$(NEEDS)
 	$(RUN) -m pytest -q -n 3 --dist loadfile -m "$(SELECT)" $(PYTEST)
 
-QUICK = batch_norm oracle_cases group_norm ops inputs compat promises
+QUICK = batch_norm oracle_cases pyramids group_norm ops inputs compat promises
 test-quick:
 	$(MAKE) test-one NEEDS=.test SELECT="not processes$(if $(SELECT), and $(SELECT))" \
 	    PYTEST="-n 2 $(QUICK:%=tests/test_%.py) $(PYTEST)"

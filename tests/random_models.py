@@ -24,7 +24,9 @@ def build(seed, norm, dtype):
         return keras.layers.Dense(WIDTH, "tanh", dtype=dtype)
 
     def nested():
-        return keras.Sequential([dense(), norm(momentum=0.5, dtype=dtype, name="bn")])
+        block = keras.Sequential([dense(), norm(momentum=0.5, dtype=dtype, name="bn")])
+        block.autocast = False  # Keras 3.8's cast to float32 would drop the reference's mask.
+        return block
 
     for _ in range(rng.integers(3, 8)):
         x, other = (tensors[i] for i in rng.integers(len(tensors), size=2))

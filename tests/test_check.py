@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, Counting, copies, keras
+from tests.helpers import KERAS_3, PINS_TRAINING, Counting, copies, keras
 from tests.test_recalibrate import Stock, Sync, X, chain, dataset, deep, hidden, layers
 from tf_syncnorm import check
 from tf_syncnorm._commands import clusters
@@ -197,8 +197,11 @@ def test_data_shows_that_a_layer_is_called_for_inference_only(mirrored):
         x, base = keras.Input([3]), chain(Stock(), Sync())
         model = keras.Model(x, base(x, training=False))
     report = check(model, X[:8])
-    assert (report.ok, list(states(report).values())) == (True, [("frozen", 1)] * 2)
-    assert saying("with `training=False`", report.advice)
+    if PINS_TRAINING:
+        assert (report.ok, list(states(report).values())) == (True, [("frozen", 1)] * 2)
+        assert saying("with `training=False`", report.advice)
+    else:
+        assert list(states(report).values()) == [("local", 1), ("synchronised", 2)]
 
 
 @once

@@ -18,6 +18,7 @@ from tests.helpers import (
     built,
     gathered,
     keras,
+    keras_3_before,
     small_model,
     spread,
     trained,
@@ -222,9 +223,11 @@ def test_a_deleted_model_is_freed(mirrored, kind, replicas, jit_compile):
     def train():
         with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
             model = small_model(NORMS[kind])
-            if replicas == 1 and tf.__version__.startswith("2.15."):
-                # There, `fit` itself keeps every model on one device, with the stock layer too.
-                tf.function(slopes, autograph=False, jit_compile=jit_compile)(model)
+            if keras_3_before(16) or (replicas == 1 and tf.__version__.startswith("2.15.")):
+                # There, `fit` itself keeps the model, with the stock layer too.
+                run = tf.function(slopes, autograph=False, jit_compile=jit_compile)
+                run = run if replicas == 1 else slopes
+                tf.distribute.get_strategy().run(run, (model,))
             else:
                 trained(model, jit_compile=jit_compile)
         kernel = model.weights[0].value if KERAS_3 else model.weights[0]

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests import oracle
 from tests.cases import assert_close, step
-from tests.helpers import KERAS_3, both_modes, built, copies, keras
+from tests.helpers import KERAS_3, both_modes, built, copies, keras, keras_3_before
 
 RNG = np.random.default_rng(0)
 RAGGED = tf.ragged.constant([[[1.0], [2.0]], [[6.0]]], ragged_rank=1)
@@ -75,12 +75,13 @@ def test_a_mask_by_hand_that_fits_only_the_leading_axes_is_read_as_keras_does():
     np.testing.assert_allclose(sn.ops.moments(x, 1, mask=mask), expected, 1e-5)
 
 
-def test_group_norm_reads_a_propagated_mask_the_same_way():
-    x = RNG.normal(size=(2, 2, 2, 2)).astype("f4")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_group_norm_reads_a_propagated_mask_the_same_way(dtype):
+    x, layer = RNG.normal(size=(2, 2, 2, 2)).astype("f4"), sn.GroupNormalization(1, dtype=dtype)
     mask = np.array([[True, False], [True, True]])
-    model = keras.Sequential([keras.Input((2, 2, 2)), Attaching(mask), sn.GroupNormalization(1)])
+    model = keras.Sequential([keras.Input((2, 2, 2)), Attaching(mask), layer])
     expected = oracle.group_norm(x, x, mask[..., None], np.ones(2), np.zeros(2), 1)
-    assert_close({"y": model(x)}, {"y": expected["y"]})
+    assert_close({"y": model(x)}, {"y": expected["y"]}, dtype)
 
 
 @pytest.mark.skipif(KERAS_3, reason="Only Keras 2's layers read a mask as weights.")
@@ -166,6 +167,7 @@ def test_ragged_shards_and_masks_match_the_oracle(mirrored, wrap):
     np.testing.assert_allclose(copies(layer.moving_mean), [mean] * 2, atol=1e-6)
 
 
+@pytest.mark.skipif(keras_3_before(9), reason="Its `Input` cannot be ragged.")
 def test_fit_and_recalibrate_take_a_ragged_batch():
     class Mean(keras.layers.Layer):
         def call(self, x):

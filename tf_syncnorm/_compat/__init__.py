@@ -3,9 +3,11 @@
 This file checks the versions, and tells the layers what they need to know about Keras.
 """
 
+import contextlib
 import inspect
 import os
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -79,6 +81,7 @@ SEVERAL_AXES = not KERAS_3
 # Keras 2's layers read a mask of numbers as weights, and count a variable momentum as a weight.
 WEIGHTED_MASKS = MOMENTUM_IS_A_WEIGHT = not KERAS_3
 
+_CAST_DROPS_MASK = KERAS_3 and [int(n) for n in keras.version().split(".")[:2]] < [3, 16]
 RENORM = (
     not KERAS_3
     or "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
@@ -125,8 +128,24 @@ def autocast(layer: Any, x: Any) -> Any:
     if not (wanted and x.dtype.is_floating) or x.dtype == layer.compute_dtype:
         return x
     y = tf.cast(x, layer.compute_dtype)
-    y._keras_mask = getattr(x, "_keras_mask", None)
+    y._keras_mask = attached_mask(x)
     return y
+
+
+@contextlib.contextmanager
+def keeping_masks(layer: Any, inputs: Any) -> Iterator[Any]:
+    """Yields what to call `layer` on. An older Keras 3 drops the mask of an input that it casts."""
+    masked = [x for x in tf.nest.flatten(inputs) if attached_mask(x) is not None]
+    if not (_CAST_DROPS_MASK and layer.autocast and masked):
+        yield inputs
+    elif tf.is_tensor(masked[0]):
+        yield tf.nest.map_structure(lambda x: autocast(layer, x), inputs)
+    else:
+        layer.autocast = False  # Or the cast would become a node of the functional model.
+        try:
+            yield inputs
+        finally:
+            layer.autocast = True
 
 
 def building() -> bool:

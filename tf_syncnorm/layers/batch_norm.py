@@ -168,7 +168,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return super().add_weight(*args, **kwargs)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(self._admit(inputs), *args, **kwargs)
+        with _compat.keeping_masks(self, self._admit(inputs)) as admitted:
+            return super().__call__(admitted, *args, **kwargs)
 
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         return self._dispatch(inputs, training, mask)

@@ -127,7 +127,8 @@ class GroupNormalization(keras.layers.GroupNormalization):
         return super().add_weight(*args, **kwargs | _compat.NO_AUTOCAST)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(with_dense_channels(inputs, self.input_spec), *args, **kwargs)
+        with _compat.keeping_masks(self, with_dense_channels(inputs, self.input_spec)) as admitted:
+            return super().__call__(admitted, *args, **kwargs)
 
     def call(self, inputs: tf.Tensor, mask: Any = None, training: Any = None) -> tf.Tensor:
         if mask is not None:
