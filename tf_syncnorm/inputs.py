@@ -13,8 +13,8 @@ Restore = Callable[[tf.Tensor], Any]
 
 
 def floating(x: tf.Tensor, dtype: Any) -> tf.Tensor:
-    """Keras casts floating-point inputs to a layer's `dtype`, and leaves the others alone."""
-    return x if x.dtype.is_floating else tf.cast(x, dtype)
+    """Keras casts no integers to a layer's `dtype`, and Keras 3's group norm casts nothing."""
+    return x if x.dtype.is_floating and dtype != "float64" else tf.cast(x, dtype)
 
 
 def channel_axes(axis: Axis, shape: Any) -> tuple[int, ...]:
