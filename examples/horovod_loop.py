@@ -7,6 +7,9 @@ import argparse
 import itertools
 import os
 
+# On a CPU, oneDNN's convolutions fail on an empty batch.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+
 import digits
 import horovod.tensorflow as hvd
 import tensorflow as tf

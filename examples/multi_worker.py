@@ -47,6 +47,8 @@ def sum_on_read(create: Any, **options: Any) -> Any:
 
 
 def train(arguments: argparse.Namespace) -> None:
+    # A short batch may leave a replica empty. On a CPU, oneDNN's convolutions fail on that.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
     import digits
     import tensorflow as tf
 

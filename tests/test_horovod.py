@@ -57,7 +57,8 @@ def test_the_fit_example_trains_like_one_process(tmp_path):
 def test_the_loop_example_trains_like_one_process_when_a_rank_runs_out_of_data(tmp_path):
     launcher = [*launch.HOROVODRUN, "--mpi", "--mpi-args=--oversubscribe", "-np", 2]
     # Rank 0 has one image for the third step, and rank 1 has none.
-    command = [*launcher, launch.PYTHON, "examples/horovod_loop.py"]
+    # Some CPUs have oneDNN on by default, and its convolutions fail on the empty batch.
+    command = ["TF_ENABLE_ONEDNN_OPTS=1", *launcher, launch.PYTHON, "examples/horovod_loop.py"]
     assert_trains_like_one_process(command, 33, tmp_path)
 
 
