@@ -100,7 +100,10 @@ class StrategyReplicas(Processes):
         except replica_threads.Stopped:
             # The strategy has its own error by now, which names no layer.
             if direction:
-                logger.warning(f"{self.describe(direction)} never had an answer. {SAME_LOSSES}")
+                logger.warning(
+                    f"{self.describe(direction)} never had an answer. Unless another replica "
+                    f"raised an error of its own: {SAME_LOSSES}"
+                )
             raise
         ours = [a for a in arrivals if isinstance(a, _Arrival)]
         if len(ours) < len(arrivals) or len({a.label for a in ours}) > 1:
