@@ -27,8 +27,8 @@ class Parallel(keras.layers.Layer):
     each layer. Use it for layers that do not depend on each other, such as one norm for each
     level of a feature pyramid, or those of an ASPP block's branches.
 
-    Keras saves a layer once for each place that holds it. So if you will save or clone a
-    functional model, give each layer to one `Parallel` only, and call that as often as you need.
+    A layer that is also used elsewhere in a functional model stays one layer in a `.keras` file.
+    A clone, a config or an `.h5` file gets a separate copy of it for each place that holds it.
 
     >>> layers = [BatchNormalization(momentum=0.0), BatchNormalization(momentum=0.0)]
     >>> inputs = [tf.constant([[1.0], [3.0]]), tf.constant([[0.0, 4.0], [2.0, 6.0]])]
@@ -108,7 +108,7 @@ class Parallel(keras.layers.Layer):
         """A layer that appears again is saved as the index of its first appearance."""
         firsts = [self.layers.index(layer) for layer in self.layers]
         layers = [
-            keras.layers.serialize(self.layers[first]) if first == index else first
+            _serialize(self.layers[first]) if first == index else first
             for index, first in enumerate(firsts)
         ]
         return {**super().get_config(), "layers": layers}
@@ -169,6 +169,13 @@ def message_key(layer: Layer) -> Hashable:
     if plain and layer.synchronized and uses_batch(layer):
         return route(layer), layer.compute_dtype == "float64"
     return None
+
+
+def _serialize(layer: Layer) -> dict[str, Any]:
+    """While it saves a model, Keras marks a layer as shared once it meets it again. By then it has
+    copied our config, so without the first call, a layer that is used later too would not load."""
+    keras.layers.serialize(layer)
+    return dict(keras.layers.serialize(layer))
 
 
 def _admit_entry(layer: Layer, x: Any) -> Any:
