@@ -22,7 +22,8 @@ PACKAGES = ("tensorflow", "keras", "tf_keras", "horovod", "torch", "numpy")
 
 
 def run(name: str, *arguments: object, launcher: tuple[object, ...] = ()) -> Any:
-    command = [*launcher, *timing.module(name, *arguments)]
+    # Its default depends on the CPU. It changes the stock layers' speed, and hides a step's memory.
+    command = ["TF_ENABLE_ONEDNN_OPTS=0", *launcher, *timing.module(name, *arguments)]
     # The launcher's one thread a process suits tests, but would slow PyTorch.
     return timing.parse(launch.run("env", "-u", "OMP_NUM_THREADS", *command, deadline=3600))
 
@@ -30,6 +31,11 @@ def run(name: str, *arguments: object, launcher: tuple[object, ...] = ()) -> Any
 def horovodrun(transport: str, ranks: int) -> tuple[object, ...]:
     unbound = ["--mpi-args=--oversubscribe"] if transport == "mpi" else []
     return (*launch.HOROVODRUN, f"--{transport}", *unbound, "-np", ranks)
+
+
+def onednn() -> timing.Row:
+    on = ("TF_ENABLE_ONEDNN_OPTS=1",)
+    return {"layer": run("layer", "--all", launcher=on), "models": run("models", launcher=on)}
 
 
 def horovod() -> timing.Row:
@@ -68,6 +74,7 @@ def collectives() -> list[timing.Row]:
 PARTS: dict[str, Callable[[], Any]] = {
     "layer": lambda: run("layer", "--all"),
     "models": lambda: run("models"),
+    "onednn": onednn,
     "scaling": lambda: run("scaling"),
     "horovod": horovod,
     "workers": workers,

@@ -64,14 +64,17 @@ def settings(rows: list[Row]) -> dict[str, list[Row]]:
     return {name: list(found) for name, found in groupby(rows, label)}
 
 
+def ratio_table(labelled: list[tuple[str, list[Row]]]) -> str:
+    last = labelled[-1][1]
+    names = [name for name in NAMES if name != baseline(last) and name in last[0]["times"]]
+    lines = [[label, *(speed_up(rows, name) for name in names)] for label, rows in labelled]
+    return table([ratio_label(last), *(NAMES[name] for name in names)], lines)
+
+
 def layer(results: Row) -> str:
     first, *others = settings(results["batch"]).items()
-    last = others[-1][1]
-    names = [name for name in NAMES if name != baseline(last) and name in last[0]["times"]]
-    rest = [[label, *(speed_up(rows, name) for name in names)] for label, rows in others]
-    head = [ratio_label(last), *(NAMES[name] for name in names)]
     sizes, group = layer_table(results["sizes"]), layer_table(results["group"])
-    return "\n".join([layer_table(first[1]), table(head, rest), sizes, group])
+    return "\n".join([layer_table(first[1]), ratio_table(others), sizes, group])
 
 
 def task(row: Row) -> str:
@@ -87,6 +90,16 @@ def models(results: list[Row]) -> str:
         for name, t in row["times"].items()
     ]
     return table(head, lines)
+
+
+def onednn(results: Row) -> str:
+    names = "ours", "keras", "keras_sync"
+    steps = [
+        [task(row), *(ms(row["times"][name]) if name in row["times"] else "-" for name in names)]
+        for row in results["models"]
+    ]
+    ratios = ratio_table(list(settings(results["layer"]["batch"]).items()))
+    return "\n".join([ratios, table(["Step, ms", *(NAMES[name] for name in names)], steps)])
 
 
 def scaling(results: Row) -> str:
@@ -177,10 +190,11 @@ def accuracy(results: list[Row]) -> str:
     return table(head, ([name, *cells] for name, cells in lines.items()))
 
 
-def headline(layer: Row, models: list[Row], accuracy: list[Row]) -> str:
-    """The README's table, from the results of three benchmarks."""
+def headline(layer: Row, models: list[Row], accuracy: list[Row], onednn: Row) -> str:
+    """The README's table, from the results of four benchmarks."""
     batch = settings(layer["batch"])["float32, channels last"]
     sync, local = (speed_up(batch, name, 1) for name in ("keras_sync", "keras"))
+    tuned = settings(onednn["layer"]["batch"])["float32, channels last"]
     resnet = next(row["times"] for row in models if task(row) == "ResNet50")
     ours, stock = (f"{resnet[name]['ms'] / 1e3:.1f} s" for name in ("ours", "keras"))
     error = {r["norm"]: f"{mean(r['errors']):.1f}%" for r in accuracy if r["per_replica"] == 1}
@@ -190,6 +204,10 @@ def headline(layer: Row, models: list[Row], accuracy: list[Row]) -> str:
         ),
         "One layer on 2 replicas, through `all_reduce` as on GPUs": (
             f"{sync} as fast as `synchronized=True`, and {local} as fast as the layer without sync"
+        ),
+        "The same with oneDNN, which newer x86 CPUs use by default": (
+            f"{speed_up(tuned, 'keras_sync', 1)} and {speed_up(tuned, 'keras', 1)} as fast; "
+            f"only {speed_up(tuned, 'tf_keras', 1)} as fast as tf-keras's layer without sync"
         ),
         "One layer on one device, with changing image sizes, once compiled": (
             f"{speed_up(layer['sizes'], 'keras_sync', 1)} as fast as `synchronized=True`"

@@ -60,7 +60,10 @@ def step(
 def compare(strategy: tf.distribute.Strategy, all_sum: AllSum, rounds: int, **more: Row) -> Row:
     variants: dict[str, Row] = {"no_sync": {"synchronized": False}, **more, "sync": {}}
     variants["bare"] = {"synchronized": False, "bare": True}
-    return timing.interleave({k: step(strategy, all_sum, **v) for k, v in variants.items()}, rounds)
+    jobs = {name: step(strategy, all_sum, **options) for name, options in variants.items()}
+    # The short steps vary most, and can afford more rounds.
+    short = {name: jobs.pop(name) for name in ("no_sync", *more)}
+    return timing.interleave(jobs, rounds) | timing.interleave(short, 101)
 
 
 def worker(delay: float, index: int) -> None:
