@@ -175,7 +175,7 @@ def _serialize(layer: Layer) -> dict[str, Any]:
     """While it saves a model, Keras marks a layer as shared once it meets it again. By then it has
     copied our config, so without the first call, a layer that is used later too would not load."""
     keras.layers.serialize(layer)
-    return dict(keras.layers.serialize(layer))
+    return keras.layers.serialize(layer)
 
 
 def _admit_entry(layer: Layer, x: Any) -> Any:

@@ -22,7 +22,7 @@ PACKAGES = ("tensorflow", "keras", "tf_keras", "horovod", "torch", "numpy")
 
 
 def run(name: str, *arguments: object, launcher: tuple[object, ...] = ()) -> Any:
-    # Its default depends on the CPU. It changes the stock layers' speed, and hides a step's memory.
+    # oneDNN is on for some CPUs only. It speeds up the stock layers, and hides a step's memory.
     command = ["TF_ENABLE_ONEDNN_OPTS=0", *launcher, *timing.module(name, *arguments)]
     # The launcher's one thread a process suits tests, but would slow PyTorch.
     return timing.parse(launch.run("env", "-u", "OMP_NUM_THREADS", *command, deadline=3600))

@@ -58,12 +58,11 @@ def step(
 
 
 def compare(strategy: tf.distribute.Strategy, all_sum: AllSum, rounds: int, **more: Row) -> Row:
-    variants: dict[str, Row] = {"no_sync": {"synchronized": False}, **more, "sync": {}}
-    variants["bare"] = {"synchronized": False, "bare": True}
-    jobs = {name: step(strategy, all_sum, **options) for name, options in variants.items()}
+    job = partial(step, strategy, all_sum)
+    short = {"no_sync": job(synchronized=False)} | {name: job(**own) for name, own in more.items()}
+    long = {"sync": job(), "bare": job(synchronized=False, bare=True)}
     # The short steps vary most, and can afford more rounds.
-    short = {name: jobs.pop(name) for name in ("no_sync", *more)}
-    return timing.interleave(jobs, rounds) | timing.interleave(short, 101)
+    return timing.interleave(long, rounds) | timing.interleave(short, 101)
 
 
 def worker(delay: float, index: int) -> None:
