@@ -1,6 +1,7 @@
 """What gets compiled, that it stays bounded, and that it can be turned off."""
 
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -123,11 +124,18 @@ def test_compilation_turns_itself_off_where_xla_cannot_run(monkeypatch):
     assert len(caught) == 1
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def fail_to_freeze(layer, x):
+    call = tf.function(lambda x: layer(x, training=True)).get_concrete_function(x)
+    with pytest.raises(ValueError, match="AssignVariableOp"):
+        tf.lite.TFLiteConverter.from_concrete_functions([call]).convert()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_training_goes_on_after_an_exporter_has_failed_to_freeze_a_graph():
     case = Case("frozen", [np.random.default_rng(0).normal(size=(3, 13))])
     layer = case.layer()
-    call = tf.function(lambda x: layer(x, training=True)).get_concrete_function(case.inputs(0)[0])
-    with pytest.raises(ValueError, match="AssignVariableOp"):
-        tf.lite.TFLiteConverter.from_concrete_functions([call]).convert()
+    fail_to_freeze(layer, case.inputs(0)[0])
     case.check(0, tf.function(step)(layer, *case.inputs(0)))
+    # The graph that failed is now freed, and no finaliser may raise.
+    for _ in range(3):  # Each round frees the functions that those of the last one call.
+        gc.collect()

@@ -31,9 +31,16 @@ def instrumented() -> bool:
     return bool(context.context().op_callbacks)
 
 
-def still_defined(function: Any) -> bool:
-    """Freezing a graph, as some exporters do, deletes the concrete functions that it calls."""
-    return bool(context.context().has_function(function.name))
+def redefine(function: Any) -> None:
+    """Puts back a concrete function that an exporter has deleted, as a failed freeze does.
+
+    A new trace would not do: the finaliser of the old one raises if its definition is gone.
+    """
+    runtime = context.context()
+    if not runtime.has_function(function.name):
+        for definition in (*function.graph.as_graph_def().library.function, function.function_def):
+            if not runtime.has_function(definition.signature.name):
+                runtime.add_function_def(definition)
 
 
 def recomputing() -> bool:

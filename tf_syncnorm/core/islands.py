@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat.tracing import still_defined
+from tf_syncnorm._compat.tracing import redefine
 from tf_syncnorm.core.context import Context
 
 _traced: dict[Hashable, Any] = {}
@@ -19,8 +19,9 @@ def run(context: Context, kernel: Callable[..., Any], plan: Hashable, *tensors: 
         lambda t: None if t is None else tf.TensorSpec(t.shape, t.dtype), tensors
     )
     # Layers and replicas that share a function also share its compiled code.
-    if (key := (kernel, plan, layout)) not in _traced or not still_defined(_traced[key]):
+    if (key := (kernel, plan, layout)) not in _traced:
         _traced[key] = _trace(kernel, plan, layout)
+    redefine(_traced[key])
     return _traced[key](*(t for t in tf.nest.flatten(tensors) if t is not None))
 
 
