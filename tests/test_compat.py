@@ -78,6 +78,17 @@ def test_an_exporter_is_recognised(how, tmp_path):
     assert answers == {(how != "by_hand", how == "keras", how != "by_hand", False)}
 
 
+def test_a_request_for_a_graph_is_told_from_a_call():
+    answers = []
+
+    def ask():
+        answers.append(exporters._asked_for_graph())
+
+    tf.function(ask)()
+    tf.function(ask).get_concrete_function()
+    assert answers == [False, True]
+
+
 @pytest.mark.parametrize("how", ["eager", "tape_in_graph", "tape_around_graph"])
 def test_an_attached_gradient_replaces_the_ops_own(how):
     def square(x):

@@ -135,10 +135,10 @@ def run_onnx(model, folder):
     return in_onnx_runtime(to_onnx(model, SHAPE, folder), samples())
 
 
-def assert_as_good(ours, stock, expected, slack=1.05):
+def assert_as_good(ours, stock, expected):
     """Rounding to 8 bits is a matter of chance to a few per cent."""
     assert rms(stock.outputs, expected) < 0.05
-    assert rms(ours.outputs, expected) <= max(slack * rms(stock.outputs, expected), 1e-6)
+    assert rms(ours.outputs, expected) <= max(1.05 * rms(stock.outputs, expected), 1e-6)
     assert len(ours.ops) <= len(stock.ops), (Counter(ours.ops), Counter(stock.ops))
 
 
@@ -156,10 +156,8 @@ def test_a_function_that_was_traced_by_hand_converts(exported, name):
     ((model, _), stock), expected = exported(name)
     converter = functools.partial(traced_by_hand, model, SHAPE, training=NORMS[name][2])
     assert_as_good(in_litert(converter(), samples()), run_float(*stock), expected)
-    # Group norm subtracts the mean first here, which is one rounding more than Keras 2's layer.
-    slack = 1.05 if KERAS_3 or name == "batch_training" else 1.35
     ours = in_litert(to_int8(converter(), samples()), samples())
-    assert_as_good(ours, run_int8(*stock), expected, slack)
+    assert_as_good(ours, run_int8(*stock), expected)
     # The layer's own compiled functions have survived the conversion.
     call = tf.function(lambda x: model(x, training=NORMS[name][2]))
     assert rms(call(samples()[0]), expected[:1]) < 1e-6
@@ -173,8 +171,9 @@ def test_a_function_that_was_traced_by_hand_converts(exported, name):
 def test_group_norm_of_other_shapes_runs_in_8_bits(shape, channels, groups):
     xs, kinds = samples(shape), (sn.GroupNormalization, keras.layers.GroupNormalization)
     models = [convolved(kind(groups), False, shape, channels) for kind in kinds]
-    ran = [in_litert(to_int8(Converter.from_keras_model(model), xs), xs) for model in models]
-    assert_as_good(*ran, results(models[1], xs))
+    for converter in (Converter.from_keras_model, lambda model: traced_by_hand(model, shape)):
+        ran = [in_litert(to_int8(converter(model), xs), xs) for model in models]
+        assert_as_good(*ran, results(models[1], xs))
 
 
 @newest
@@ -287,6 +286,18 @@ def test_a_function_that_was_traced_with_no_tape_is_as_accurate_and_has_gradient
     trace = tf.function(lambda x: layer(x, training=True)).get_concrete_function(x)
     expected = differentiate(lambda x: layer(x, training=True))
     np.testing.assert_allclose(differentiate(trace), expected, atol=2e-6)
+
+
+def test_group_norm_keeps_its_precision_in_a_graph_that_the_user_did_not_ask_for():
+    x = np.random.default_rng(0).normal(1e4, 1, (2, 6, 3)).astype("f4")
+    exact = x.astype("f8") - x.mean((1, 2), "f8", keepdims=True)
+    exact /= np.sqrt(exact.var((1, 2), keepdims=True) + 1e-3)
+    layer, inner = sn.GroupNormalization(1), tf.function(lambda x: layer(x))
+    layer.build(x.shape)
+    called = tf.function(lambda x: layer(x))(x)
+    mapped = tf.data.Dataset.from_tensors(x).map(lambda x: layer(x)).get_single_element()
+    nested = tf.function(lambda x: inner(x)).get_concrete_function(x)(x)
+    np.testing.assert_allclose([called, mapped, nested], [exact] * 3, atol=2e-6)
 
 
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no stateless call.")

@@ -1,6 +1,7 @@
 """Whether the graph that is being traced is on its way into a file."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +13,7 @@ from tf_syncnorm._compat import KERAS_3, _call_context, tracing
 _KERAS = ("keras.src.export", "tf_keras.src.export")
 _CONVERTERS = ("tensorflow.lite.", "tf2onnx.")
 _FIRST_TRACES = ("._list_variables_used_by_fns", "tensorflow.layer.tf__serving_default")
-
-# Keras 2's group norm computes `x * scale + shift`, and Keras 3's subtracts the mean first.
-GROUP_NORM_FOLDS = not KERAS_3
+_GET_GRAPH = "polymorphic_function.get_concrete_function"
 
 
 def at_work() -> bool:
@@ -37,6 +36,14 @@ def may_take_graph() -> bool:
     is taken to be a training step.
     """
     return not tf.executing_eagerly() and (not _differentiated() or at_work())
+
+
+def group_norm_folds() -> bool:
+    """Whether to compute `x * scale + shift`, as Keras 2's group norm does, for an 8-bit file.
+
+    Keras 3's subtracts the mean first. `choose` cannot serve here: tf2onnx refuses its branch.
+    """
+    return not KERAS_3 and (at_work() or _asked_for_graph())
 
 
 def choose(usual: Callable[[], Any], exported: Callable[[], Any]) -> Any:
@@ -71,6 +78,14 @@ def serving() -> bool:
     # own before that, and one of the user's inside them would keep that trace for later calls.
     return save_context.in_save_context() or (
         _outermost() and any(name.endswith(_FIRST_TRACES) for name in callers)
+    )
+
+
+def _asked_for_graph() -> bool:
+    """Whether the user traces this very function without calling it, as for a converter."""
+    return _outermost() and any(
+        name.endswith(_GET_GRAPH) and not caller.startswith("tensorflow.")
+        for name, caller in itertools.pairwise(_callers())
     )
 
 

@@ -154,7 +154,7 @@ class GroupNormalization(keras.layers.GroupNormalization):
         mask = align_mask(mask, x, channels, leading=leading, weights=_compat.WEIGHTED_MASKS)
         weights = {"gamma": self.gamma, "beta": self.beta, "epsilon": self.epsilon}
         if exporters.may_take_graph():
-            folded = exporters.GROUP_NORM_FOLDS and exporters.at_work()
+            folded = exporters.group_norm_folds()
             y = plain.normalize_groups(x, mask, channels[0], self.groups, folded=folded, **weights)
         else:
             batch = _Samples(self.groups)
