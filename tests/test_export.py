@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tf_syncnorm as sn
+from tests import oracle
 from tests.exported import Ran, in_litert, in_onnx_runtime, rms, to_int8
 from tests.helpers import (
     KERAS_3,
@@ -290,8 +291,7 @@ def test_a_function_that_was_traced_with_no_tape_is_as_accurate_and_has_gradient
 
 def test_group_norm_keeps_its_precision_in_a_graph_that_the_user_did_not_ask_for():
     x = np.random.default_rng(0).normal(1e4, 1, (2, 6, 3)).astype("f4")
-    exact = x.astype("f8") - x.mean((1, 2), "f8", keepdims=True)
-    exact /= np.sqrt(exact.var((1, 2), keepdims=True) + 1e-3)
+    exact = oracle.group_norm(x, np.zeros_like(x), None, np.ones(3), np.zeros(3), groups=1)["y"]
     layer, inner = sn.GroupNormalization(1), tf.function(lambda x: layer(x))
     layer.build(x.shape)
     called = tf.function(lambda x: layer(x))(x)
