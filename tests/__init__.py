@@ -1,5 +1,35 @@
-import gc
+"""Sets up each process of the suite: pytest's, and the ranks that the tests start."""
 
-# Importing TensorFlow and tracing make millions of objects, which the collector would walk again
-# and again. Here, this also reaches the ranks that the tests start.
+import gc
+import importlib
+import os
+import sys
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+if not os.environ.get("TEST_ON_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+# XLA's own passes all run, but it generates cheaper machine code: on tensors this small, that
+# takes longer than running it. The examples run without these flags.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+)
+# Closing a tf.data iterator stalls for up to a minute if its tuning thread, woken to be
+# cancelled, preempts the thread that cancels it. Batch scheduling never preempts on waking.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# TensorFlow and Keras import these if they are installed, which adds 60% to their own import.
+# Here they are as after a plain `pip install tensorflow`. The examples run with all of them.
+_OPTIONAL = {"jax", "matplotlib", "pandas", "scipy", "sklearn"} - sys.modules.keys()
+
+gc.disable()
+sys.modules.update(dict.fromkeys(_OPTIONAL))
+importlib.import_module("tensorflow")
+for _name in _OPTIONAL:
+    del sys.modules[_name]
+# Tracing makes millions of objects, which the collector would walk again and again.
 gc.set_threshold(50_000, 20, 100)
+gc.enable()

@@ -1,22 +1,6 @@
 import functools
 import os
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-if not os.environ.get("TEST_ON_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-os.environ["JAX_PLATFORMS"] = "cpu"
-# XLA's own passes all run, but it generates cheaper machine code: on tensors this small, that
-# takes longer than running it. The examples run without these flags.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 "
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-)
-# Closing a tf.data iterator stalls for up to a minute if its tuning thread, woken to be
-# cancelled, preempts the thread that cancels it. Batch scheduling never preempts on waking.
-if hasattr(os, "SCHED_BATCH"):
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
 import hypothesis
 import pytest
 import tensorflow as tf

@@ -65,7 +65,7 @@ def test_the_loop_example_trains_like_one_process_when_a_rank_runs_out_of_data(t
 
 @pytest.mark.once
 def test_one_trace_serves_an_elastic_run_that_grows_and_loses_a_rank(tmp_path):
-    output = launch.run(launch.PYTHON, "-m", "tests.workers.elastic_driver", tmp_path)
+    output = launch.run(launch.PYTHON, "tests/workers/elastic_driver.py", tmp_path)
     for rank in range(2):
         assert f"Rank {rank}: sizes [2, 3, 2], traces 1" in output, output[-8000:]
 
