@@ -33,3 +33,14 @@ for _name in _OPTIONAL:
 # Tracing makes millions of objects, which the collector would walk again and again.
 gc.set_threshold(50_000, 20, 100)
 gc.enable()
+
+
+def with_room(call, *arguments):
+    """Runs `call` below a frame so large that the block which holds it has room for a whole trace.
+
+    CPython keeps frames in blocks of 16 kB, and maps and unmaps one each time a call crosses over.
+    """
+    return call(*arguments)
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=2**16)

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
+from tests import with_room
 from tf_syncnorm.core import choice, ordinary
 from tf_syncnorm.core.native import devices
 from tf_syncnorm.core.native import ops as native
@@ -26,13 +27,16 @@ hypothesis.settings.load_profile("quick")
 # with several ranks lie apart.
 SLOWEST = (
     *("horovod", "native_sources", "oracle_cases", "tpu", "messages", "native_build", "kernels"),
-    *("multi_worker", "fuse", "install", "segmentation"),
+    *("multi_worker", "fuse", "install", "segmentation", "convert", "tfmot", "export"),
+    *("recompute", "released", "recalibrate"),
 )
 
 
 def pytest_collection_modifyitems(items):
     places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    for item in items:
+        item.runtest = functools.partial(with_room, item.runtest)
 
 
 @functools.cache

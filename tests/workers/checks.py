@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import oracle
+from tests import oracle, with_room
 from tests.cases import assert_close, cases, find, step
 from tests.helpers import keras
 from tests.test_check import follow, lag_of, saying, spread_of, states
@@ -62,7 +62,7 @@ class World:
     def run(self, checks):
         for name, check in checks.items():
             try:
-                check(self)
+                with_room(check, self)
                 self.report(name, "passed")
             except (Exception, pytest.fail.Exception):
                 self.report(name, traceback.format_exc())
