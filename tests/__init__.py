@@ -33,6 +33,10 @@ for _name in _OPTIONAL:
 # Tracing makes millions of objects, which the collector would walk again and again.
 gc.set_threshold(50_000, 20, 100)
 gc.enable()
+# `convert` and the memory tests walk all objects, and most belong to imported modules. So those are
+# set aside, and `convert` is not told. The fixture `real_collector` undoes this.
+gc.freeze()
+count_frozen, gc.get_freeze_count = gc.get_freeze_count, lambda: 0
 
 
 def with_room(call, *arguments):
