@@ -23,38 +23,57 @@ static void __syncthreads();
 
 namespace {
 
+using Place = void* [5];
+
 struct Thread {
-  ucontext_t context;
+  Place place;
   bool done;
   alignas(64) char stack[32 << 10];
 };
 
-ucontext_t scheduler;
+Place scheduler;
 std::vector<Thread> threads(syncnorm::kThreads);
 void (*kernel)(syncnorm::Norm, syncnorm::Map);
 syncnorm::Norm norm;
 syncnorm::Map map;
 
+// Unlike swapcontext, these make no system call. AddressSanitizer must not take the jump for an
+// exception, or it would forget the bounds of the locals.
+#define UNWATCHED __attribute__((noinline, no_sanitize("address")))
+
+UNWATCHED void resume(Place to) { __builtin_longjmp(to, 1); }
+
+UNWATCHED void hand_over(Place from, Place to) {
+  if (!__builtin_setjmp(from)) resume(to);
+}
+
 void run_thread() {
-  kernel(norm, map);
-  threads[threadIdx.x].done = true;
+  for (;;) {
+    __syncthreads();
+    kernel(norm, map);
+    threads[threadIdx.x].done = true;
+  }
+}
+
+UNWATCHED void start(Thread& thread) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {thread.stack, 0, sizeof thread.stack};
+  makecontext(&context, run_thread, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 bool run_block(unsigned count) {
-  for (unsigned i = 0; i < count; ++i) {
-    ucontext_t& context = threads[i].context;
-    getcontext(&context);
-    context.uc_stack = {threads[i].stack, 0, sizeof threads[i].stack};
-    context.uc_link = &scheduler;
-    makecontext(&context, run_thread, 0);
-    context.uc_stack = {};  // Or AddressSanitizer would clear its shadow at every switch.
-    threads[i].done = false;
+  for (threadIdx.x = 0; threadIdx.x < count; ++threadIdx.x) {
+    Thread& thread = threads[threadIdx.x];
+    if (!thread.done) start(thread);
+    thread.done = false;
   }
   unsigned done = 0;
   while (!done) {
     for (unsigned i = 0; i < count; ++i) {
       threadIdx.x = blockIdx.x % 2 ? count - 1 - i : i;
-      swapcontext(&scheduler, &threads[threadIdx.x].context);
+      hand_over(scheduler, threads[threadIdx.x].place);
       done += threads[threadIdx.x].done;
     }
   }
@@ -63,7 +82,7 @@ bool run_block(unsigned count) {
 
 }  // namespace
 
-static void __syncthreads() { swapcontext(&threads[threadIdx.x].context, &scheduler); }
+static void __syncthreads() { hand_over(threads[threadIdx.x].place, scheduler); }
 
 const char* syncnorm::launch(const std::string& name, unsigned blocks, unsigned count,
                              Norm& given_norm, Map& given_map, void*) {
