@@ -1,5 +1,6 @@
 """Each private part of TensorFlow that the layers lean on still says what we take it to say."""
 
+import functools
 import gc
 import itertools
 import re
@@ -80,6 +81,44 @@ def test_group_norm_infers_under_a_paused_tape_if_one_private_part_has_moved(mon
     with tf.GradientTape(), tracing.unrecorded():
         assert not tracing.under_tape()
         np.testing.assert_allclose(layer(x), [[-1, 1]], atol=1e-6)
+
+
+@pytest.fixture
+def all_moved(monkeypatch):
+    for name in private.PATHS:
+        monkeypatch.delitem(vars(private), name, raising=False)
+        monkeypatch.setitem(private.PATHS, name, "tensorflow:moved")
+
+
+def infer(layer, x, *mask, **options):
+    signature = [tf.TensorSpec([None, *x.shape[1:]])]
+    call = tf.function(
+        lambda x: layer(x, **({"mask": mask[0]} if mask else {})), signature, **options
+    )
+    return call(x)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("rows", [4, 2**20 + 2])
+def test_each_layer_infers_if_every_private_part_has_moved(all_moved, rows, jit_compile):
+    x = np.resize(np.float32([1, 3]), (1, rows, 1))
+    batch = functools.partial(sn.SyncBatchNormalization, epsilon=1e-9)
+    for layer, mask, expected in [
+        (sn.GroupNormalization(1, epsilon=1e-9), [], x - 2),
+        (sn.GroupNormalization(1, epsilon=1e-9), [tf.ones((1, rows), tf.bool)], x - 2),
+        (batch(activation="relu"), [], x),
+        (sn.Recompute(batch()), [], x),
+    ]:
+        layer(x[:, :2])
+        np.testing.assert_allclose(infer(layer, x, *mask, jit_compile=jit_compile), expected, 1e-5)
+    np.testing.assert_allclose(sn.Parallel([batch(), batch()])([x, x]), [x, x], 1e-5)
+
+
+def test_a_mask_in_doubt_is_refused_if_xla_cannot_be_recognised(all_moved):
+    """XLA would drop the assertion that otherwise guards it."""
+    layer, x = sn.GroupNormalization(1), tf.ones((2, 3, 1))
+    with pytest.raises(ValueError, match="fits both the leading and the trailing axes"):
+        infer(layer, x, tf.ones(3, tf.bool))
 
 
 @pytest.mark.parametrize("name", private.PATHS)

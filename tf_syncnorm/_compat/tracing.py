@@ -10,9 +10,17 @@ import tensorflow as tf
 from tf_syncnorm._compat import keras, private
 
 
-def in_xla() -> bool:
-    """Whether the caller is being traced for XLA, by `jit_compile=True` or for a TPU."""
-    return private.get_enclosing_xla_context() is not None
+def in_xla(if_unknown: bool | None = None) -> bool:
+    """Whether the caller is being traced for XLA, by `jit_compile=True` or for a TPU.
+
+    Inference must outlive the private part, so there the caller names the safe answer.
+    """
+    try:
+        return private.get_enclosing_xla_context() is not None
+    except private.Moved:
+        if if_unknown is None:
+            raise
+        return if_unknown
 
 
 def recording() -> bool:

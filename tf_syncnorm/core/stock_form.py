@@ -145,7 +145,7 @@ class _Average:
     def _reduced(self, reduce: Any, part: tf.Tensor) -> tf.Tensor:
         # XLA adds in a tree, and a TPU has no float64.
         length = math.prod(part.shape[a] or 1 for a in self.axes)
-        if length <= _LONGEST_RUN or tracing.saving() or tracing.in_xla():
+        if length <= _LONGEST_RUN or tracing.saving() or tracing.in_xla(if_unknown=False):
             return reduce(part, self.axes, self.keepdims)
         return tf.cast(reduce(tf.cast(part, tf.float64), self.axes, self.keepdims), part.dtype)
 

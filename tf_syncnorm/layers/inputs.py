@@ -196,7 +196,7 @@ def _check_one_reading(
 
 def _refuse_if(mask: tf.Tensor, condition: Any, message: str) -> tf.Tensor:
     """Raises now, or when the graph runs. XLA would drop an assertion, so there a doubt raises."""
-    if tf.is_symbolic_tensor(condition) and not tracing.in_xla():
+    if tf.is_symbolic_tensor(condition) and not tracing.in_xla(if_unknown=True):
         # Or the moving statistics could take the step before it fails.
         with tf.control_dependencies([tf.debugging.Assert(tf.logical_not(condition), [message])]):
             return tf.identity(mask)
