@@ -222,7 +222,7 @@ def test_replicas_with_the_same_samples_are_not_told_to_drop_sync(mirrored):
 def test_the_command_needs_no_horovod_in_a_job_of_one_task(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "1")
     monkeypatch.setattr(clusters, "local", lambda count: count)
-    assert clusters.find(None, 3) == 3
+    assert clusters.connect(None, 3) == 3
 
 
 def test_a_stock_layer_with_a_mask_is_reported_for_what_it_does(mirrored):

@@ -162,4 +162,4 @@ def test_check_under_srun_does_not_check_each_task_alone(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     monkeypatch.setitem(sys.modules, "horovod.tensorflow", None)
     with pytest.raises(SystemExit, match="SLURM_STEP_NUM_TASKS.*install-horovod.*TF_CONFIG"):
-        clusters.find(None, None)
+        clusters.connect(None, None)

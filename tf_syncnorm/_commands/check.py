@@ -77,8 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     progress = Progress(arguments.json, arguments.timeout)
     try:
         progress.begin("connecting", **clusters.software())
-        cluster = clusters.find(arguments.tpu, arguments.replicas)
-        describe(cluster, progress)
+        cluster = clusters.connect(arguments.tpu, arguments.replicas)
+        announce(cluster, progress)
         ok = compare(cluster, steps.select(cluster, arguments.only), progress)
         if ok and not arguments.no_benchmark:
             measure(cluster, progress)
@@ -99,9 +99,9 @@ def run(arguments: argparse.Namespace) -> int:
         progress.close()
 
 
-def describe(cluster: Cluster, progress: Progress) -> None:
+def announce(cluster: Cluster, progress: Progress) -> None:
     progress.first = 0 in cluster.ranks
-    processes = cluster.gather(cluster.describe())
+    processes = cluster.gather(cluster.facts())
     progress.data |= {"cluster": cluster.name, "replicas": cluster.size, "processes": processes}
     progress.say(f"{cluster.name}, {cluster.size} replica{'s' * (cluster.size > 1)}")
     for index, process in enumerate(processes):

@@ -62,7 +62,7 @@ class Cluster:
         text = self.strategy.gather(spread(self.strategy, codes), 0).numpy().astype(np.uint8)
         return [json.loads(line) for line in text.tobytes().splitlines() if line]
 
-    def describe(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:
         """This process."""
         details = map(tf.config.experimental.get_device_details, _gpus())
         return software() | {
@@ -105,7 +105,7 @@ class _HorovodCluster(Cluster):
         return list(self.hvd.allgather_object(value, name="syncnorm_check"))
 
 
-def find(tpu_name: str | None, replicas: int | None) -> Cluster:
+def connect(tpu_name: str | None, replicas: int | None) -> Cluster:
     """The TPU, else the job that launched this process, else this machine's devices."""
     if tpu_name is not None:
         return tpu(tpu_name)

@@ -66,12 +66,12 @@ def forget_traces(layers: Iterable[Layer], among: list[Any]) -> None:
             cache.clear()
 
 
-def find(layers: Iterable[Layer], among: list[Any]) -> dict[Layer, set[Layer]]:
+def held(layers: Iterable[Layer], among: list[Any]) -> dict[Layer, set[Layer]]:
     """Which of `layers` each compiled model holds, and each layer or model of a user's class."""
     wanted, tracked = set(layers), "_layers" if KERAS_3 else "_self_tracked_trackables"
     parents = (x for x in among if isinstance(x, keras.layers.Layer) and vars(x).get(tracked))
     found = (x for x in parents if _is_compiled(x) or not is_stock(type(x)))
-    return {x: held for x in found if (held := wanted.intersection(x._flatten_layers()))}
+    return {x: own for x in found if (own := wanted.intersection(x._flatten_layers()))}
 
 
 def _is_compiled(model: Layer) -> bool:

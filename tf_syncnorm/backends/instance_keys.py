@@ -64,7 +64,7 @@ class _Step:
         return self.totals[-1]
 
     def finish(self) -> None:
-        self._found = notes.find(self._context, tuple(self._sent))
+        self._found = notes.handle(self._context, tuple(self._sent))
         keys = tf.stack(self._keys)
         with tf.device("CPU:0"):
             keys = tf.cast(keys, tf.float64)

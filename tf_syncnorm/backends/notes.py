@@ -14,7 +14,7 @@ DIGIT = 2**16
 _notes: weakref.WeakKeyDictionary[Any, dict[Hashable, tf.Tensor]] = weakref.WeakKeyDictionary()
 
 
-def find(context: tf.distribute.ReplicaContext, about: Hashable) -> tf.Tensor:
+def handle(context: tf.distribute.ReplicaContext, about: Hashable) -> tf.Tensor:
     """This replica's note of two whole numbers, on the host. They start as zeros."""
     notes = _notes.setdefault(context.strategy, {})
     which = int(tf.get_static_value(context.replica_id_in_sync_group)), about

@@ -41,7 +41,7 @@ class InnerSum:
         if not self._arguments:
             self._room = _room(sealed)
             # The new key of the latest call, and the kept key, which is 0 while a message is out.
-            note = notes.find(context := self._context, self._room)
+            note = notes.handle(context := self._context, self._room)
             new_key = collectives.at_call(
                 lambda: collectives.next_key(context), tf.int32, f"key_{id(note)}"
             )

@@ -33,7 +33,7 @@ _LOST = (
 _calls = itertools.count()
 
 
-def describe(caller: Caller, phase: Phase) -> str:
+def message_name(caller: Caller, phase: Phase) -> str:
     return f"The {'backward' if phase.order else 'forward'} message of '{caller.name}'"
 
 
@@ -83,7 +83,7 @@ class Replicas(Batch):
             *(digest(fingerprint, phase.order, *phase.unused) for fingerprint in own),
         )
         cure = SAME_LOSSES if phase.order else f"Unless another replica is only slow: {SAME_CALLS}"
-        text = f"{describe(self.caller, phase)} {{state}}. {cure}"
+        text = f"{message_name(self.caller, phase)} {{state}}. {cure}"
         # For a higher derivative, the graph of the forward total may be out of reach.
         return Header(
             headers.values(fingerprints, 0 if phase.order else self._call),
@@ -112,7 +112,7 @@ class Replicas(Batch):
         if matched is None or tracing.in_xla():  # XLA cannot assert. There, a mismatch gives NaN.
             return
         # The op would escape quotes.
-        message = describe(self.caller, phase).replace("'", "`")
+        message = message_name(self.caller, phase).replace("'", "`")
         complaint = (
             f"The replicas reached different layers at once. {message} met that of another layer "
             f"or call. {SAME_CALLS} {SAME_LOSSES}"

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_syncnorm._compat import collectives, replica_threads, stack, tracing
 from tf_syncnorm.backends import instance_keys, padded
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, describe
+from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, message_name
 from tf_syncnorm.backends.transport import Transport
 from tf_syncnorm.backends.watchdog import logger
 from tf_syncnorm.core.passes import Phase
@@ -106,7 +106,9 @@ class Meeting:
         except Exception as error:
             # The strategy has its own error by now, which names no layer.
             if phase.order and replica_threads.left_waiting(error):
-                logger.warning(f"{describe(self.caller, phase)} never had an answer. {SAME_LOSSES}")
+                logger.warning(
+                    f"{message_name(self.caller, phase)} never had an answer. {SAME_LOSSES}"
+                )
             raise
         ours = [a for a in arrivals if isinstance(a, _Arrival)]
         if len(ours) < len(arrivals) or len({a.label for a in ours}) > 1:

@@ -87,7 +87,7 @@ def convert(
     _check_scope(chosen)
     changes = {} if to == "frozen" else _plan(chosen, to, options)
     alive = holders.alive()
-    models = holders.find(chosen, alive)
+    models = holders.held(chosen, alive)
     blocks = configs.blocks(chosen.values(), models)
     for block in blocks:
         configs.check(block)
