@@ -22,7 +22,7 @@ if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # TensorFlow and Keras import these if they are installed, which adds 60% to their own import.
-# Here they are as after a plain `pip install tensorflow`. The examples run with all of them.
+# Here they are as after a plain `pip install tensorflow`. A script that a test starts sees them.
 _OPTIONAL = {"jax", "matplotlib", "pandas", "scipy", "sklearn"} - sys.modules.keys()
 
 gc.disable()
@@ -34,7 +34,8 @@ for _name in _OPTIONAL:
 gc.set_threshold(50_000, 20, 100)
 gc.enable()
 # `convert` and the memory tests walk all objects, and most belong to imported modules. So those are
-# set aside, and `convert` is not told. The fixture `real_collector` undoes this.
+# set aside, and `convert` is not told: it cannot see a model that a module made as it was imported.
+# The fixture `real_collector` undoes this.
 gc.freeze()
 count_frozen, gc.get_freeze_count = gc.get_freeze_count, lambda: 0
 
