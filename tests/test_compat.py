@@ -73,52 +73,49 @@ def test_a_situation_is_recognised(question, situation):
     assert (answers[0], answers[-1]) == (False, True)
 
 
+def move(monkeypatch, *names):
+    for name in names:
+        monkeypatch.delitem(vars(private), name, raising=False)
+        monkeypatch.setitem(private.PATHS, name, "tensorflow:moved")
+
+
 @pytest.mark.parametrize("name", ["tapes_paused", "resume_tapes", "pause_tapes"])
 def test_group_norm_infers_under_a_paused_tape_if_one_private_part_has_moved(monkeypatch, name):
-    monkeypatch.delitem(vars(private), name, raising=False)
-    monkeypatch.setitem(private.PATHS, name, "tensorflow:moved")
+    move(monkeypatch, name)
     layer, x = sn.GroupNormalization(1, epsilon=1e-9), tf.constant([[1.0, 3.0]])
     with tf.GradientTape(), tracing.unrecorded():
         assert not tracing.under_tape()
         np.testing.assert_allclose(layer(x), [[-1, 1]], atol=1e-6)
 
 
-@pytest.fixture
-def all_moved(monkeypatch):
-    for name in private.PATHS:
-        monkeypatch.delitem(vars(private), name, raising=False)
-        monkeypatch.setitem(private.PATHS, name, "tensorflow:moved")
-
-
-def infer(layer, x, *mask, **options):
+def infer(layer, x, jit_compile=None, **arguments):
     signature = [tf.TensorSpec([None, *x.shape[1:]])]
-    call = tf.function(
-        lambda x: layer(x, **({"mask": mask[0]} if mask else {})), signature, **options
-    )
-    return call(x)
+    return tf.function(lambda x: layer(x, **arguments), signature, jit_compile=jit_compile)(x)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("rows", [4, 2**20 + 2])
-def test_each_layer_infers_if_every_private_part_has_moved(all_moved, rows, jit_compile):
+def test_each_layer_infers_if_every_private_part_has_moved(monkeypatch, rows, jit_compile):
+    move(monkeypatch, *private.PATHS)
     x = np.resize(np.float32([1, 3]), (1, rows, 1))
     batch = functools.partial(sn.SyncBatchNormalization, epsilon=1e-9)
-    for layer, mask, expected in [
-        (sn.GroupNormalization(1, epsilon=1e-9), [], x - 2),
-        (sn.GroupNormalization(1, epsilon=1e-9), [tf.ones((1, rows), tf.bool)], x - 2),
-        (batch(activation="relu"), [], x),
-        (sn.Recompute(batch()), [], x),
+    for layer, arguments, expected in [
+        (sn.GroupNormalization(1, epsilon=1e-9), {}, x - 2),
+        (sn.GroupNormalization(1, epsilon=1e-9), {"mask": tf.ones((1, rows), tf.bool)}, x - 2),
+        (batch(activation="relu"), {}, x),
+        (sn.Recompute(batch()), {}, x),
     ]:
         layer(x[:, :2])
-        np.testing.assert_allclose(infer(layer, x, *mask, jit_compile=jit_compile), expected, 1e-5)
+        np.testing.assert_allclose(infer(layer, x, jit_compile, **arguments), expected, 1e-5)
     np.testing.assert_allclose(sn.Parallel([batch(), batch()])([x, x]), [x, x], 1e-5)
 
 
-def test_a_mask_in_doubt_is_refused_if_xla_cannot_be_recognised(all_moved):
+def test_a_mask_in_doubt_is_refused_if_xla_cannot_be_recognised(monkeypatch):
     """XLA would drop the assertion that otherwise guards it."""
+    move(monkeypatch, *private.PATHS)
     layer, x = sn.GroupNormalization(1), tf.ones((2, 3, 1))
     with pytest.raises(ValueError, match="fits both the leading and the trailing axes"):
-        infer(layer, x, tf.ones(3, tf.bool))
+        infer(layer, x, mask=tf.ones(3, tf.bool))
 
 
 @pytest.mark.parametrize("name", private.PATHS)

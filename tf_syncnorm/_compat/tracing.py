@@ -11,21 +11,13 @@ from tf_syncnorm._compat import keras, private
 
 
 def in_xla(if_unknown: bool | None = None) -> bool:
-    """Whether the caller is being traced for XLA, by `jit_compile=True` or for a TPU.
-
-    Inference must outlive the private part, so there the caller names the safe answer.
-    """
-    try:
-        return private.get_enclosing_xla_context() is not None
-    except private.Moved:
-        if if_unknown is None:
-            raise
-        return if_unknown
+    """Whether the caller is being traced for XLA, by `jit_compile=True` or for a TPU."""
+    return _ask("get_enclosing_xla_context", if_unknown)
 
 
 def recording() -> bool:
     """Whether a gradient tape is recording."""
-    return _ask("could_possibly_record")
+    return _ask("could_possibly_record", if_unknown=False)
 
 
 def under_tape() -> bool:
@@ -45,15 +37,20 @@ def under_tape() -> bool:
 
 def saving() -> bool:
     """Whether `tf.saved_model.save` is tracing the caller. Such a trace serves no other call."""
-    return _ask("in_save_context")
+    return _ask("in_save_context", if_unknown=False)
 
 
-def _ask(question: str) -> bool:
-    """Group norm asks at inference too. With no answer it takes the stock form, which suits all."""
+def _ask(question: str, if_unknown: bool | None) -> bool:
+    """Inference must outlive a private part, so what it asks comes with a safe answer.
+
+    With no tape known, for one, group norm takes the stock form, which suits all.
+    """
     try:
         return bool(getattr(private, question)())
     except private.Moved:
-        return False
+        if if_unknown is None:
+            raise
+        return if_unknown
 
 
 def forbid_saving(reason: str) -> None:
