@@ -60,10 +60,15 @@ def obstacle(device: str) -> str | None:
 
 
 def switched_on() -> bool:
-    value = os.environ.get(SWITCH, "")
+    return read_switch(SWITCH, "the layers' native ops")
+
+
+def read_switch(variable: str, feature: str) -> bool:
+    """Whether an environment variable leaves `feature` on, as it does if it is not set."""
+    value = os.environ.get(variable, "")
     if value.strip().lower() not in _SETTINGS:
         raise ValueError(
-            f"The environment variable {SWITCH} must be 0, which turns the layers' native ops "
-            f"off, or 1. Received: {SWITCH}={value!r}"
+            f"The environment variable {variable} must be 0, which turns {feature} off, or 1. "
+            f"Received: {variable}={value!r}"
         )
     return _SETTINGS[value.strip().lower()]

@@ -1,0 +1,1 @@
+"""The direct exchange: replicas on one machine add their messages with no collective library."""
