@@ -11,6 +11,7 @@ from tests.helpers import keras
         (("sync", "SyncBN"), sn.SyncBatchNormalization),
         (("batch", "BN"), keras.layers.BatchNormalization),
         (("group", "GN"), sn.GroupNormalization),
+        (("instance", "IN"), sn.GroupNormalization),
         (("frozen", "FrozenBN"), sn.SyncBatchNormalization),
     ],
 )
@@ -19,6 +20,15 @@ def test_a_word_gives_its_layer_with_the_options(words, kind):
         layer = sn.create(word, epsilon=0.25, name="norm")
         assert (type(layer), layer.epsilon, layer.name) == (kind, 0.25, "norm")
         assert layer.trainable == ("frozen" not in words)
+
+
+def test_instance_norm_takes_the_statistics_of_each_channel_of_each_sample():
+    x = np.random.default_rng(0).normal(size=(2, 6, 3, 5)).astype("f4")
+    wanted = (x - x.mean((2, 3), keepdims=True)) / np.sqrt(x.var((2, 3), keepdims=True) + 1e-3)
+    np.testing.assert_allclose(sn.create("IN", axis=1)(x), wanted, atol=1e-5)
+    for name in ("groups", "channels_per_group"):
+        with pytest.raises(ValueError, match=f"create a 'GN'. Received: {name}=2"):
+            sn.create("IN", **{name: 2})
 
 
 def test_the_statistics_of_a_frozen_layer_never_thaw():

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import checkpoints, keras, stack, toolkit
+from tf_syncnorm._compat import KERAS_3, checkpoints, keras, stack, toolkit
 from tf_syncnorm._compat.masks import keeping_masks
 from tf_syncnorm._compat.stock import (
     MOMENTUM_IS_A_WEIGHT,
@@ -25,6 +25,13 @@ from tf_syncnorm.layers.inputs import admit, as_rows, channel_axes
 from tf_syncnorm.layers.shards import Call, uses_batch
 
 _MOMENTA = ("momentum", "renorm_momentum")
+_NOT_IMPLEMENTED = {
+    "virtual_batch_size": (
+        "For smaller batches, set `replicas_per_group`, or call the layer on each part of the "
+        "batch, as in `tf.concat([layer(part, training=True) for part in tf.split(x, 2)], 0)`."
+    ),
+    "adjustment": "You can scale and shift the output in a layer of your own.",
+}
 
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.
@@ -317,11 +324,12 @@ def _check_stock_arguments(kwargs: dict[str, Any]) -> None:
     if kwargs.get("fused") is not None:
         kwargs["fused"] = arguments.check_flag("fused", kwargs["fused"])
     arguments.check_clipping(kwargs.get("renorm_clipping"))
-    for name in ("virtual_batch_size", "adjustment"):
+    for name, cure in _NOT_IMPLEMENTED.items():
         if (value := kwargs.pop(name, None)) is not None:
+            stock = "Keras 3's layer lacks it too" if KERAS_3 else "Keras's own layer has it"
             raise ValueError(
-                f"`{name}` is not implemented in this layer: leave it out, or use Keras's. "
-                f"For smaller batches, see `replicas_per_group`. Received: {name}={value!r}"
+                f"`{name}` is not implemented in this layer, so leave it out. {cure} {stock}. "
+                f"Received: {name}={value!r}"
             )
     if kwargs.get("renorm") and not RENORM:
         raise ValueError(

@@ -8,13 +8,24 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
 
+
+def _instance_norm(**options: Any) -> Layer:
+    for name in sorted({"groups", "channels_per_group"} & options.keys()):
+        raise ValueError(
+            f"Instance norm has one channel in each group, so it takes no `{name}`: leave it out, "
+            f"or create a 'GN'. Received: {name}={options[name]!r}"
+        )
+    return GroupNormalization(groups=-1, **options)
+
+
 _KINDS = {
     "sync": BatchNormalization,
     "batch": keras.layers.BatchNormalization,
     "group": GroupNormalization,
     "frozen": functools.partial(BatchNormalization, frozen_statistics=True, trainable=False),
+    "instance": _instance_norm,
 }
-_KINDS |= zip(("SyncBN", "BN", "GN", "FrozenBN"), list(_KINDS.values()), strict=True)
+_KINDS |= zip(("SyncBN", "BN", "GN", "FrozenBN", "IN"), list(_KINDS.values()), strict=True)
 
 
 def create(kind: str, **options: Any) -> Layer:
@@ -30,7 +41,8 @@ def create(kind: str, **options: Any) -> Layer:
         kind: "sync" or "SyncBN" for `SyncBatchNormalization`; "batch" or "BN" for Keras's
             `BatchNormalization`; "group" or "GN" for our `GroupNormalization`; "frozen" or
             "FrozenBN" for a `SyncBatchNormalization` with `frozen_statistics=True` and
-            `trainable=False`, in which nothing learns.
+            `trainable=False`, in which nothing learns; "instance" or "IN" for instance norm,
+            which is our `GroupNormalization` with one channel in each group.
         **options: The arguments of the layer's constructor.
 
     Returns:
