@@ -135,6 +135,33 @@ def test_each_kind_of_activation_matches_the_stock_layers(kind, name):
         compare(layer, stock, ACTIVATIONS[name](), training=training)
 
 
+# Those that run in the kernels, and their nearest kin.
+RECTIFIERS = {
+    **{name: ACTIVATIONS[name] for name in ("relu", "relu6", "leaky_relu", "swish")},
+    **{name: ACTIVATIONS[name] for name in ("LeakyReLU", "ReLU6", "leaky_capped_ReLU")},
+    "leaky_ReLU": lambda: layers.ReLU(None, 0.1),
+    "capped_ReLU": lambda: layers.ReLU(2.0),
+    "leaky_ReLU6": lambda: layers.ReLU(6.0, 0.1),
+    "ReLU0": lambda: layers.ReLU(0.0),
+}
+EDGES = [-100, -1, 0, 2, 6, 7, 100, 1e38]
+
+
+@pytest.mark.parametrize("name", RECTIFIERS)
+def test_values_and_gradients_at_the_edges_are_those_of_keras(name, kernels):
+    def value_and_slope(function):
+        with tf.GradientTape() as tape:
+            tape.watch(z := tf.constant([EDGES], "float32"))
+            y = function(z)
+        return y, tape.gradient(y, z)
+
+    # The norm of zeros is zero, so the activation gets exactly the shortcut.
+    layer, activation = Sync(activation=RECTIFIERS[name]()), RECTIFIERS[name]()
+    found = value_and_slope(lambda z: layer(tf.zeros_like(z), shortcut=z, training=True))
+    wanted = value_and_slope(activation if callable(activation) else layers.Activation(activation))
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-30)
+
+
 @both_layers
 @pytest.mark.parametrize("activation", ["relu", "softsign"])
 def test_a_mask_beside_a_shortcut(kind, activation, kernels):

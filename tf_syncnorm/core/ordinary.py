@@ -130,8 +130,9 @@ def _activate(norm: Norm, z: tf.Tensor) -> tf.Tensor:
     swish, leak, cap = norm.activation
     if swish:
         return z * tf.sigmoid(z)
-    z = tf.where(z < 0, z * leak, z)
-    return z if cap == math.inf else tf.where(z > cap, tf.constant(cap, z.dtype), z)
+    # Minus infinity times a leak of 0 would be NaN.
+    z = tf.where(z <= 0, z * leak if leak else tf.constant(0, z.dtype), z)
+    return z if cap == math.inf else tf.where(z >= cap, tf.constant(cap, z.dtype), z)
 
 
 def _before_activation(norm: Norm, line: _Line, upstream: Upstream) -> list[tf.Tensor]:
@@ -147,7 +148,8 @@ def _before_activation(norm: Norm, line: _Line, upstream: Upstream) -> list[tf.T
             sigmoid = tf.sigmoid(z)
             dys[index] *= sigmoid * (1 + z * (1 - sigmoid))
         else:
-            dys[index] *= tf.where(z > 0, tf.cast(z < cap, z.dtype), tf.constant(leak, z.dtype))
+            slope = tf.constant(1, z.dtype) if cap == math.inf else tf.cast(z < cap, z.dtype)
+            dys[index] *= tf.where(z > 0, slope, tf.constant(leak, z.dtype))
     return dys
 
 

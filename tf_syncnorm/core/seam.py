@@ -14,7 +14,10 @@ Maybe: TypeAlias = tf.Tensor | None
 
 
 class Activation(NamedTuple):
-    """Swish, or else a rectifier with the slope `leak` below zero and the largest value `cap`."""
+    """Swish, or else a rectifier with the slope `leak` below zero and the largest value `cap`.
+
+    At 0 and at `cap`, the gradient is that of the side outside them, as in TensorFlow's own ops.
+    """
 
     swish: bool = False
     leak: float = 0.0

@@ -1,7 +1,6 @@
 """What a norm layer does after it has normalised: `activation(y + shortcut)`."""
 
 import inspect
-import math
 from typing import Any
 
 import tensorflow as tf
@@ -88,8 +87,12 @@ def in_kernels(activation: Any) -> Activation | None:
         config = activation.get_config()
         return Activation(leak=float(config.get("negative_slope", config.get("alpha"))))
     if kind is layers.ReLU and not activation.threshold:
-        cap = math.inf if activation.max_value is None else float(activation.max_value)
-        return Activation(leak=float(activation.negative_slope), cap=cap)
+        leak, cap = float(activation.negative_slope), activation.max_value
+        if cap is None:
+            return Activation(leak=leak)
+        # Keras composes any other cap of several ops, whose gradients at 0 and at the cap differ
+        # from the kernels'.
+        return _FUNCTIONS["relu6"] if cap == 6 and not leak else None
     for name, known in _FUNCTIONS.items():
         if activation in (keras.activations.get(name), getattr(tf.nn, name)):
             return known
