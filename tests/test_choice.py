@@ -56,6 +56,18 @@ def test_all_else_is_ordinary_ops(kind, monkeypatch):
 
 
 @each_norm
+def test_a_function_that_ran_under_a_tape_can_be_called_from_a_compiled_one(kind):
+    layer = NORMS[kind]()
+    layer.build(X.shape)
+    inner = function(lambda x: layer(x, training=True))
+    wanted = slope(inner)(X)
+    assert native_ops(inner.get_concrete_function(X))
+    np.testing.assert_allclose(tf.function(slope(inner), jit_compile=True)(X), wanted, atol=1e-5)
+    compiled = tf.function(lambda x: inner(x), jit_compile=True)
+    np.testing.assert_allclose(compiled(X), inner(X), atol=1e-5)
+
+
+@each_norm
 def test_fit_runs_the_native_ops(kernels, kind):
     trained(small_model(NORMS[kind]), jit_compile=False)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import placement, stack, tracing
+from tf_syncnorm._compat import placement, retracing, stack, tracing
 from tf_syncnorm.core import ordinary
 from tf_syncnorm.core.native import devices
 from tf_syncnorm.core.native import ops as native
@@ -28,7 +28,11 @@ def kernels_for(norms: Sequence[Norm]) -> Kernels:
     # A session's graph is as often stored as it is run.
     stored = exportable() or not tf.compat.v1.executing_eagerly_outside_functions()
     wanted = switched_on() and not stored and _may_run_natively() and all(map(native.fits, norms))
-    return native if wanted and obstacle(placement.device()) is None else ordinary
+    if not wanted or obstacle(placement.device()) is not None:
+        return ordinary
+    if tf.inside_function():
+        retracing.trace_anew_for_xla()
+    return native
 
 
 def backward_kernels(forward: Kernels) -> Kernels:
