@@ -183,3 +183,32 @@ def test_second_derivatives_match_automatic_differentiation(wrap):
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         sn.GroupNormalization(**options).build((2, 3, 12))
+
+
+class Positional(keras.Model):
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.masking = form, keras.layers.Masking()
+        self.norm = sn.SyncBatchNormalization()
+
+    def call(self, x, training=None):
+        mask = tf.reduce_any(x != 0, -1)
+        if self.form == "propagated":
+            return self.norm(self.masking(x), training)
+        if self.form == "keyword":
+            return self.norm(x, training, mask=mask)
+        return self.norm(x, training, mask)
+
+
+@pytest.mark.parametrize("form", ["positional", "keyword", "propagated"])
+def test_code_that_was_written_for_a_batch_norm_keeps_its_mask(form):
+    mask = np.array([[1, 1, 0], [1, 0, 0]], bool)
+    x = np.random.default_rng(0).normal(3, 1, (2, 3, 4)).astype("f4") * mask[..., None]
+    model = Positional(form)
+    model.norm.build(x.shape)
+    model.norm.built = True
+    sn.convert(model, "group", groups=2)
+    wanted = oracle.group_norm(x, x, mask, np.ones(4), np.zeros(4), 2)["y"]
+    for training in (None, False, True, tf.constant(True)):
+        np.testing.assert_allclose(model.call(tf.constant(x), training), wanted, 1e-4, 1e-5)
+    np.testing.assert_allclose(model.norm(x, tf.constant(mask), None), wanted, 1e-4, 1e-5)

@@ -1,5 +1,6 @@
 """Group normalisation: batch norm's two passes, with groups of channels for replicas."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -162,6 +163,9 @@ class GroupNormalization(keras.layers.GroupNormalization, epilogue.Epilogue):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with keeping_masks(self, admit(inputs, self.input_spec)) as admitted:
+            if _in_batch_norms_order(args, kwargs) and not self._stock_masks:
+                named = zip(("training", "mask", "shortcut"), args, strict=False)
+                return super().__call__(admitted, **dict(named), **kwargs)
             return super().__call__(admitted, *args, **kwargs)
 
     def call(
@@ -170,8 +174,7 @@ class GroupNormalization(keras.layers.GroupNormalization, epilogue.Epilogue):
         mask = self._mask_beside(shortcut, inputs, mask)
         if self._has_had_a_mask is None or mask is not None:
             self._has_had_a_mask = mask is not None
-        if isinstance(mask, bool) or getattr(mask, "shape", None) == ():
-            # Keras 2 code calls a batch norm as `norm(x, training)`, and it may be converted.
+        if _is_flag(mask):
             mask = None
         if mask is not None and self._stock_masks:
             mask = as_stock_group_norm_reads(inputs, mask)
@@ -221,3 +224,18 @@ class GroupNormalization(keras.layers.GroupNormalization, epilogue.Epilogue):
 
 
 toolkit.introduce(GroupNormalization)
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, int) or getattr(value, "shape", None) == ()
+
+
+def _in_batch_norms_order(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call is `norm(x, training, mask)`, where Keras's group norm has the mask first.
+
+    Code that was written for a batch norm goes on calling it so after `convert`. A mask is never
+    a scalar, and `training` always is.
+    """
+    if not args or "training" in kwargs:
+        return False
+    return _is_flag(args[0]) or (args[0] is None and not any(map(_is_flag, args[1:2])))
