@@ -8,6 +8,7 @@ import tf_syncnorm as sn
 from tests import oracle
 from tests.cases import assert_close, find, step
 from tests.helpers import (
+    KERAS_3,
     Counting,
     assert_same_weights,
     both_modes,
@@ -351,3 +352,46 @@ def test_an_output_of_a_parallel_that_the_loss_leaves_out_has_no_gradient(mirror
     found = strategy.experimental_local_results(wrap(lambda: strategy.run(replica, shards))())
     for result, expected in zip(found, case.expected(), strict=True):
         assert_close(result, {name: expected[name] for name in result})
+
+
+class Forwarding(Norm):
+    def call(self, inputs, **kwargs):
+        return super().call(inputs, **kwargs)
+
+
+class WithTraining(Norm):
+    def call(self, inputs, training=None, **kwargs):
+        return super().call(inputs, training=training, **kwargs)
+
+
+class WithoutMask(Norm):
+    def call(self, inputs, training=None):
+        return super().call(inputs, training=training)
+
+
+# Keras 3 gives `training` only to a `call` that names it.
+@pytest.mark.parametrize("kind", [WithTraining] if KERAS_3 else [WithTraining, Forwarding])
+def test_parallel_hands_the_mask_and_the_flag_to_a_call_that_takes_any_keyword(kind):
+    x, mask = tf.constant([[1.0], [3.0], [50.0]]), tf.constant([True, True, False])
+    sn.Parallel([layer := kind(momentum=0.0)])([x], mask=[mask], training=True)
+    assert float(layer.moving_mean[0]) == 2
+
+
+def test_parallel_refuses_a_mask_that_its_layer_would_ignore():
+    x, mask = tf.constant([[1.0], [3.0], [0.0]]), tf.constant([True, True, False])
+    parallel = sn.Parallel([Norm(), WithoutMask(name="deaf")])
+    with pytest.raises(ValueError, match="Entry 1 .*'deaf' takes no `mask`"):
+        parallel([x, x], mask=mask, training=True)
+    parallel([x, keras.layers.Masking()(x)], mask=[mask, None], training=True)
+
+
+def test_the_norms_of_an_older_model_can_be_cloned_in_a_new_one(tmp_path):
+    x, norms = keras.Input((3,)), [Norm(), Norm()]
+    older = keras.Model(x, [norms[0](x), *sn.Parallel(norms[1:])([x])])
+    model = keras.Model(x, sn.Parallel(norms)([x, x]))
+    model.save(path := str(tmp_path / "model.h5"))
+    for copy in (keras.models.load_model(path), *map(keras.models.clone_model, (model, older))):
+        assert len(copy.weights) == 8
+    both = keras.Model(x, [*model(x), *older(x)])
+    with pytest.raises((ValueError, TypeError), match="would become separate layers"):
+        keras.Model.from_config(both.get_config())

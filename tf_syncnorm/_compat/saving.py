@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ from tf_syncnorm._compat.stack import called_from
 
 # Takes the model, and whether the file is an `.h5` one.
 Check = Callable[[Any, bool], None]
+_SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
 
 
 def patch(module: str, name: str, wrapper: Callable[..., Any]) -> None:
@@ -33,11 +36,10 @@ def before_older_formats(check: Check) -> Check:
         check(given["model"], KERAS_3 or named_h5 or given.get("save_format") == "h5")
         return save(*args, **kwargs)
 
-    source = keras.layers.Layer.__module__.partition(".")[0] + ".src"
     if KERAS_3:
-        patch(f"{source}.legacy.saving.legacy_h5_format", "save_model_to_hdf5", checked)
+        patch(f"{_SOURCE}.legacy.saving.legacy_h5_format", "save_model_to_hdf5", checked)
     else:
-        patch(f"{source}.saving.legacy.save", "save_model", checked)
+        patch(f"{_SOURCE}.saving.legacy.save", "save_model", checked)
     return check
 
 
@@ -67,6 +69,11 @@ class KeepsFrozenLayers:
                 super().__setattr__(name, value)
 
 
+def keep_lists_of_one(layer: Any) -> None:
+    """Keras 2 would call a loaded or cloned `layer` on `x`, where the model called it on `[x]`."""
+    layer._preserve_input_structure_in_config = True
+
+
 def writing_preset() -> bool:
     """Whether KerasHub is asking for a config, which it does before it writes anything."""
     return called_from("save_to_preset")
@@ -74,6 +81,14 @@ def writing_preset() -> bool:
 
 def layers(model: Any) -> list[Any]:
     return list(model._flatten_layers()) if isinstance(model, keras.layers.Layer) else []
+
+
+def being_copied() -> set[Any]:
+    """The models that Keras is cloning or writing in this thread. It does not tell their layers."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    in_keras = (f for f in frames if f.f_globals.get("__name__", "").startswith(_SOURCE))
+    held = (frame.f_locals.get(name) for frame in in_keras for name in ("self", "model"))
+    return {model for model in held if isinstance(model, keras.Model)}
 
 
 def in_a_graph(layer: Any) -> bool:

@@ -3,26 +3,26 @@
 import inspect
 import math
 import warnings
-import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, derived, keras, models, saving
+from tf_syncnorm._compat import KERAS_3, derived, graphs, keras, models, saving
 from tf_syncnorm._compat.masks import attached_mask, autocast, propagated
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import lists, modes, nesting
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.inputs import align_mask, channel_axes
+from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.layers.shards import Call, sync_settings, uses_batch
 
 _SPLIT = (
     "{} would become separate layers, one in this `Parallel` and one elsewhere. Only a `.keras` "
     "file keeps such a layer whole: save and load one, or give each layer to one `Parallel` alone."
 )
-_called: "weakref.WeakSet[Parallel]" = weakref.WeakSet()
+_NORMS = keras.layers.BatchNormalization, keras.layers.GroupNormalization
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
@@ -34,7 +34,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
     each layer. Use it for layers that do not depend on each other, such as one norm for each
     level of a feature pyramid, or those of an ASPP block's branches.
 
-    A layer that is also used elsewhere in a functional model stays one layer in a `.keras` file.
+    A layer that is also used elsewhere in the same model stays one layer in a `.keras` file.
     A clone, a config or an `.h5` file would split it, and is refused.
 
     >>> layers = [BatchNormalization(momentum=0.0), BatchNormalization(momentum=0.0)]
@@ -80,12 +80,12 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         super().__init__(**kwargs | {"autocast": False})
         self.layers = list(layers)
         self.supports_masking = True
+        saving.keep_lists_of_one(self)
         if not self.trainable:
             for layer in self.layers:
                 layer.trainable = False
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        _called.add(self)
         inputs = self._admit(inputs)
         if KERAS_3 and not self.built and kwargs.get("shortcut") is not None:
             # An older Keras 3 would ask each None in that list for its shape.
@@ -126,7 +126,8 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
             nesting.serialize(self.layers[first]) if first == index else first
             for index, first in enumerate(firsts)
         ]
-        shared = {"shared": names} if (names := self._shared()) else {}
+        names = {name for model in saving.being_copied() for name in self._shared(model)}
+        shared = {"shared": sorted(names)} if names else {}
         return {**super().get_config(), "layers": layers, **shared}
 
     @classmethod
@@ -147,11 +148,11 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
                 layer.trainable = trainable
         return parallel
 
-    def _shared(self) -> list[str]:
-        """The names of the layers that a functional model also calls in another way."""
-        others = [other for other in _called if other is not self and saving.in_a_graph(other)]
-        elsewhere = {layer for other in others for layer in other.layers}
-        return sorted({x.name for x in self.layers if x in elsewhere or saving.in_a_graph(x)})
+    def _shared(self, model: Layer) -> list[str]:
+        """The names of the layers that the config of `model` holds both here and elsewhere."""
+        held = list(_held(model))
+        elsewhere = {layer for holder, layer in held if holder is not self}
+        return sorted({x.name for x in self.layers if x in elsewhere}) if self in elsewhere else []
 
     @tf.autograph.experimental.do_not_convert
     def _admit(self, inputs: Any) -> list[Any]:
@@ -191,8 +192,21 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
 @saving.before_older_formats
 def _check_whole(model: Layer, _: bool) -> None:
     for layer in saving.layers(model):
-        if isinstance(layer, Parallel) and (shared := layer._shared()):
+        if isinstance(layer, Parallel) and (shared := layer._shared(model)):
             raise ValueError(_SPLIT.format(shared))
+
+
+def _held(holder: Layer) -> Iterator[tuple[Layer, Layer]]:
+    """Each layer in the config of `holder`, after the one that holds it. A user's class is taken
+    to create its own layers."""
+    layers = []
+    if graphs.has_graph(holder):
+        layers = holder.layers
+    elif isinstance(holder, Parallel | Recompute) or models.is_stock(type(holder)):
+        layers = models.children(holder)
+    for layer in layers:
+        yield holder, layer
+        yield from _held(layer)
 
 
 def message_key(layer: Layer) -> Hashable:
@@ -216,8 +230,7 @@ def _admit_entry(layer: Layer, x: Any) -> Any:
         raise ValueError(f"It must be a tensor, or a list of them. Received: {x!r}")
     if isinstance(layer, BatchNormalization):
         return layer._admit(x)
-    single = keras.layers.BatchNormalization, keras.layers.GroupNormalization
-    if lists.is_list(x) and isinstance(layer, single):
+    if lists.is_list(x) and isinstance(layer, _NORMS):
         raise ValueError(
             f"'{layer.name}' takes one tensor: repeat it in `layers`, once for each map. "
             f"Received: a list of {len(x)}"
@@ -256,12 +269,29 @@ def _train(calls: list[Call]) -> list[Any]:
 
 def _alone(index: int, calls: list[Call], training: Any) -> Any:
     call = calls[index]
-    options = {"training": training} | ({"mask": call.mask} if lists.has_mask(call.mask) else {})
-    takes = inspect.signature(call.layer.call).parameters
-    options = {name: value for name, value in options.items() if name in takes}
-    options |= {} if call.shortcut is None else {"shortcut": call.shortcut}
     with lists.entry(index):
-        return call.layer(call.inputs, **options)
+        return call.layer(call.inputs, **options_for(call, training))
+
+
+def options_for(call: Call, training: Any) -> dict[str, Any]:
+    """The keyword arguments with which `Parallel` calls one of its layers on its own."""
+    layer, inputs, mask, shortcut = call
+    takes = inspect.signature(layer.call).parameters
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in takes.values())
+    options = {} if shortcut is None else {"shortcut": shortcut}
+    if "training" in takes or (takes_any and training is not None):
+        options["training"] = training
+    if not lists.has_mask(mask):
+        return options
+    # Keras itself hands a propagated mask to the layers that it should reach.
+    if "mask" in takes or (takes_any and mask is not attached_mask(inputs)):
+        options["mask"] = mask
+    elif isinstance(layer, _NORMS) and not (lists.is_list(inputs) or propagated(inputs, mask)):
+        raise ValueError(
+            f"The `call` of '{layer.name}' takes no `mask`, so the padding would count in its "
+            "statistics. Use a layer that takes one, or put None in its place in the list of masks."
+        )
+    return options
 
 
 def _check_fit(call: Call) -> None:
