@@ -3,6 +3,7 @@
 import atexit
 import threading
 import time
+import types
 
 import pytest
 import tensorflow as tf
@@ -45,6 +46,35 @@ def test_a_waiting_layer_is_named_on_each_set_of_kernels(dog, kernels, wrap, cap
     layer.build((None, 1))
     wrap(lambda x: step(layer, x, x))(tf.ones((2, 1)))
     assert f"The forward message of '{name}' has had no answer" in said[-1]
+
+
+@pytest.mark.parametrize("through", [tf.numpy_function, tf.py_function, None])
+def test_the_timeout_ends_an_eager_step_that_waits_in_the_users_backend(
+    dog, through, monkeypatch, caplog
+):
+    ended, status = threading.Event(), []
+
+    def leave(code):
+        status.append(code), dog._stop.set(), ended.set()
+
+    def stall(message):
+        ended.wait(10)
+        return message
+
+    def all_sum(message):
+        return stall(message)
+
+    monkeypatch.setattr(watchdog, "GRACE", 0.05)
+    monkeypatch.setattr(watchdog, "abort_collectives", lambda _: None)
+    monkeypatch.setattr(watchdog, "os", types.SimpleNamespace(_exit=leave))
+    backend, layer = Counting(), sn.SyncBatchNormalization(backend="counting", name="stalled")
+    layer(x := tf.ones((2, 1)), training=True)
+    dog._timeout = 0.1
+    assert not ended.wait(0.4), "A program that waits for nothing has no time limit."
+    backend.all_sum = (lambda t: through(stall, [t], t.dtype)) if through else all_sum
+    layer(x, training=True)
+    assert status == [1]
+    assert "timed out" in caplog.text and "'stalled' is waiting" in caplog.text
 
 
 def test_it_runs_no_op_while_the_program_may_be_loading_an_op_library(dog, monkeypatch):

@@ -1,24 +1,47 @@
 """Finds the threads that wait inside TensorFlow, and ends their wait."""
 
 import sys
+import traceback
 from collections.abc import Hashable
+from types import FrameType
 
 import tensorflow as tf
 
 from tf_syncnorm._compat import private, stack
 
+# Functions of TensorFlow. The last two are the eager `tf.numpy_function` and `tf.py_function`.
+_BLOCKING = (
+    *("quick_execute", "_numpy", "wait", "collective_reduce_v2"),
+    *("py_func_common", "eager_py_func"),
+)
+
 
 def running_calls() -> list[Hashable]:
-    """The blocking calls into TensorFlow that threads are in. Each stays equal while it lasts."""
-    blocking = ("quick_execute", "_numpy", "wait", "collective_reduce_v2")
+    """The blocking calls that threads are in. Each stays equal while it lasts."""
     # A frame would keep its callers' models alive, and its id is soon reused. So it gets a mark.
     with stack.reading_threads():
         return [
             (frame.f_locals.setdefault("__tf_syncnorm_call__", object()), frame.f_lasti)
-            for frame in sys._current_frames().values()
-            if frame.f_code.co_name.startswith("horovod_")
-            or (frame.f_code.co_name in blocking and "tensorflow" in frame.f_globals["__name__"])
+            for frame in map(_blocking_call, sys._current_frames().values())
+            if frame is not None
         ]
+
+
+def _blocking_call(top: FrameType) -> FrameType | None:
+    """The innermost call into Horovod, TensorFlow or a user's `Communicator` on a thread's stack.
+
+    It need not be at the top: in an eager step, a backend such as mpi4py waits in the user's own
+    Python code, which that call has entered.
+    """
+    if top.f_code.co_name.startswith("horovod_"):
+        return top
+    for frame, _ in traceback.walk_stack(top):
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        if name in _BLOCKING and "tensorflow" in module:
+            return frame
+        if name == "all_sum" and not module.startswith("tf_syncnorm."):
+            return frame
+    return None
 
 
 def abort_collectives(message: str) -> None:
