@@ -1,6 +1,7 @@
 """`sn.prepare` in one process. tests/workers/fit.py has it on several workers."""
 
 import pickle
+import types
 import zipfile
 
 import numpy as np
@@ -113,6 +114,40 @@ def test_a_model_without_call_has_its_own_optimizer_and_late_metrics_mended(mirr
     reference, wanted = trained()
     assert_same_logs(logs, wanted | {"mae": [abs(X[:32]).mean()]})
     assert_same_weights(model, reference)
+
+
+@keras_3
+@pytest.mark.parametrize("place", ["a part", "a plain object", "a closure"])
+def test_an_optimizer_is_mended_wherever_the_step_finds_it(mirrored, place):
+    def make():
+        optimizer, net = keras.optimizers.SGD(0.5, clipnorm=0.05), network()
+        enclosed = optimizer if place == "a closure" else None
+
+        class Trainer(keras.Model):
+            def train_step(self, batch):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_sum((self.net(batch[0], training=True) - batch[1]) ** 2)
+                used = enclosed or self.tools.optimizers.get("net") or self.net.optimizer
+                weights = self.net.trainable_weights
+                used.apply(tape.gradient(loss, weights), weights)
+                return {}
+
+        model = Trainer()
+        held = {"net": optimizer} if place == "a plain object" else {}
+        model.net, model.tools = net, types.SimpleNamespace(optimizers=held)
+        if place == "a part":
+            net.compile(optimizer, "mse")
+        model.compile()
+        return model
+
+    with mirrored(2).scope():
+        model = make()
+    assert "clips each replica's part" in "".join(sn.check(model).findings)
+    assert sn.check(sn.prepare(model)).ok
+    reference = make()
+    for each in model, reference:
+        each.fit(data(24), verbose=0)
+    assert_same_weights(model.net, reference.net, 2e-5)
 
 
 def assert_an_overflow_on_the_last_replica_skips_the_step(strategy):

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, attributes, keras
 from tf_syncnorm._compat.models import is_stock
 
 _OPTIMIZERS: Any = (keras.optimizers.Optimizer,)
@@ -41,17 +41,21 @@ def model_in_stock_step() -> Any:
 
 
 def optimizers(model: Any) -> list[Any]:
-    """The compiled one, those that a model such as a GAN holds, and those that they wrap."""
-    found: dict[int, Any] = {}
-    holders = [model]
+    """All that a step of `model` may apply, in the same order in every process.
+
+    Besides the compiled one, a GAN may hold some itself, use those that its parts were compiled
+    with, or name a global one in its `train_step`. An optimizer may also wrap another.
+    """
+    holders, seen = [model], {id(model)}
     for holder in holders:
-        for _, held in sorted(vars(holder).items()):
-            parts = held.values() if isinstance(held, dict) else held
-            for value in parts if isinstance(held, dict | list | tuple) else [held]:
-                if isinstance(value, _OPTIMIZERS) and id(value) not in found:
-                    found[id(value)] = value
-                    holders.append(value)
-    return list(found.values())
+        parts = [value for _, value in sorted(vars(holder).items())]
+        if isinstance(holder, keras.Model):
+            parts.append(inspect.unwrap(type(holder).train_step))
+        for held in attributes.within(parts, (keras.layers.Layer, *_OPTIMIZERS)):
+            if id(held) not in seen:
+                seen.add(id(held))
+                holders.append(held)
+    return [holder for holder in holders if isinstance(holder, _OPTIMIZERS)]
 
 
 def create_variables(model: Any) -> None:
