@@ -86,9 +86,20 @@ def test_a_fused_layer_never_becomes_a_stock_one(reloaded, to, fused):
     y = OURS[to]()(x)
     y = OURS[to](activation="relu")(y) if fused == "activation" else OURS[to]()(y, shortcut=x)
     for model in (reloaded(keras.Model(x, y)), keras.Model(x, y)):
-        with pytest.raises(ValueError, match=f"`{fused}`.*`exclude`"):
+        with pytest.raises(ValueError, match=f"`{fused}`.*`exclude`.*`sn.strip"):
             sn.convert(model, to)
         assert all(type(layer) is type(OURS[to]()) for layer in model.layers[1:])
+
+
+@pytest.mark.once
+def test_strip_is_named_wherever_convert_cannot_take_the_package_out():
+    x, norm = keras.Input(X.shape[1:]), sn.SyncBatchNormalization
+    for y in norm()([x, x]), norm(frozen_statistics=True)(x):
+        with pytest.raises(ValueError, match="`sn.strip"):
+            sn.convert(keras.Model(x, y), "batch")
+    for y in sn.Recompute(norm(), name="ours")(x), sn.Parallel([norm()], name="ours")([x]):
+        with pytest.warns(UserWarning, match="needs it: ours.*`sn.strip"):
+            sn.convert(keras.Model(x, y), "batch")
 
 
 def test_a_shortcut_in_a_subclassed_model_is_refused(reloaded):

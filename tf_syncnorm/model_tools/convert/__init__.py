@@ -15,6 +15,8 @@ from tf_syncnorm._compat.models import AnyBatchNorm, Layer
 from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
+from tf_syncnorm.layers.parallel import Parallel
+from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.model_tools.convert import configs, replacements, restore, states, subclasses
 from tf_syncnorm.model_tools.convert.replacements import Change, Options
 from tf_syncnorm.model_tools.shared import tree
@@ -33,6 +35,7 @@ OPTIONS = {
 }
 # These convert group norm layers, and the others batch norm layers.
 _SWAPS = ("syncnorm_group", "keras_group")
+_WRAPPERS = (Parallel, Recompute)
 
 
 def convert(
@@ -96,7 +99,7 @@ def convert(
         optimizers.check(holder, held)
     beyond_xla = {x for x in changes if not getattr(changes[x].new, "supports_jit", True)}
     slowed = [m for m, held in models.items() if holders.compiles_whole(m) and held & beyond_xla]
-    for doubt in _doubts(chosen, to, options, bool(slowed)):
+    for doubt in _doubts(model, chosen, to, options, bool(slowed)):
         warnings.warn(doubt, stacklevel=2)
 
     with _uninterrupted():
@@ -187,7 +190,7 @@ def _plan(chosen: Chosen, to: str, options: Options) -> dict[Layer, Change]:
     return changes
 
 
-def _doubts(chosen: Chosen, to: str, options: Options, slowed: bool) -> Iterator[str]:
+def _doubts(model: Layer, chosen: Chosen, to: str, options: Options, slowed: bool) -> Iterator[str]:
     """What the caller may well expect of this conversion, and will not get."""
     if to in ("sync", "group") and not any(layer.trainable for layer in chosen):
         yield "Every converted layer is frozen, and stays so. Set `trainable = True` to train them."
@@ -196,6 +199,11 @@ def _doubts(chosen: Chosen, to: str, options: Options, slowed: bool) -> Iterator
         yield (
             f"These layers have `synchronized=False`, and keep it: {_listed(chosen, off)}. Pass "
             "`synchronized=True` to turn them on."
+        )
+    if to in ("batch", "keras_group") and (left := tree.of_kind(tree.routes(model), _WRAPPERS)):
+        yield (
+            f"These layers are still this package's, so a saved file needs it: {tree.listed(left)}."
+            + replacements.STRIP
         )
     if slowed:
         yield "The new layers' backend cannot run in XLA, so `jit_compile` is turned off."

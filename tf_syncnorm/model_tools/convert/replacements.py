@@ -23,6 +23,10 @@ from tf_syncnorm.model_tools.shared.tree import OURS
 
 Options = dict[str, Any]
 StockBatchNorm, StockGroupNorm = keras.layers.BatchNormalization, keras.layers.GroupNormalization
+STRIP = (
+    " If the model is functional or Sequential, `sn.strip(model)` returns a copy of it that holds "
+    "only Keras's own layers."
+)
 
 
 class Change(NamedTuple):
@@ -159,6 +163,7 @@ def _check_unfused(layer: Layer) -> None:
         raise ValueError(
             f"The layer {what}, which Keras's layer does not take. Name it in `exclude`, or "
             "convert the model before `sn.fuse`, with its adds and activations as separate layers."
+            + STRIP
         )
 
 
@@ -171,12 +176,13 @@ def _check_leaving(layer: Layer, to: str) -> None:
         raise ValueError(
             "The layer is called on a list of maps, which only `SyncBatchNormalization` takes. "
             "Name the layer in `exclude`, or call it on one map at a time."
+            + (STRIP if to == "batch" else "")
         )
     if layer.frozen_statistics and (layer.trainable or to != "batch"):
         raise ValueError(
             "The layer has `frozen_statistics=True`, which the new one cannot keep. Name it in "
             "`exclude`, or first convert it with `frozen_statistics=False`"
-            + (", or to 'frozen'." if to == "batch" else ".")
+            + (f", or to 'frozen'.{STRIP}" if to == "batch" else ".")
         )
     if to == "batch" and layer.built and layer.dtype == "float16" in TOO_NARROW:
         largest = max(np.abs(weight).max() for weight in layer.get_weights())
