@@ -1,19 +1,21 @@
 """`check` in one process. tests/workers/ has its checks in several, and test_tpu.py on a TPU."""
 
+import itertools
 import json
 import pickle
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
+from tests.advised import calls, follow
 from tests.helpers import KERAS_3, PINS_TRAINING, Counting, copies, keras
-from tests.test_recalibrate import Stock, Sync, X, chain, dataset, deep, hidden, layers
-from tf_syncnorm import check
+from tests.test_recalibrate import Gan, Stock, Sync, X, chain, dataset, deep, hidden, layers
 from tf_syncnorm._commands import clusters
 from tf_syncnorm._compat import models, weights
 from tf_syncnorm.backends import launchers
@@ -27,10 +29,27 @@ def states(report):
     return {row.name: (row.state, row.replicas) for row in report.layers}
 
 
-def follow(text, model):
-    """Runs the call of `convert` that a finding or a piece of advice holds."""
-    (call,) = re.findall(r"`(sn\.convert\(.*?)`", text)
-    eval(call, {"sn": sn, "model": model})
+_reports = []
+
+
+def check(model, data=None, forward=None):
+    """`sn.check`. When the test is over, `advice_runs` makes every call that it has advised."""
+    data, again = itertools.tee(data) if isinstance(data, Iterator) else (data, data)
+    report = sn.check(model, data, forward)
+    _reports.append((report, model, again, forward))
+    return report
+
+
+@pytest.fixture(autouse=True)
+def advice_runs(monkeypatch):
+    _reports.clear()
+    yield
+    done = set()
+    for report, model, data, forward in _reports:
+        for call in calls(report):
+            if (model, call) not in done:
+                done.add((model, call))
+                follow(f"`{call}`", model, X[:4] if data is None else data, forward)
 
 
 def saying(words, texts):
@@ -253,6 +272,8 @@ def test_what_training_would_refuse_is_a_finding(mirrored):
     report = check(model, X)
     assert saying("fail in threes. `replicas_per_group` must divide", report.findings)
     assert [row.replicas for row in report.layers] == [2, None]
+    follow(report, model)
+    assert check(model).ok
     assert saying("not read", report.advice)
 
 
@@ -401,6 +422,112 @@ def test_a_pattern_converts_its_layers_and_no_others(chosen):
     model = chain(norms[0], keras.Sequential(norms[1:3], name="block"), norms[3])
     follow(cures.convert_call(tree.routes(model), [norms[i] for i in chosen]), model)
     assert [i for i, layer in enumerate(norms) if type(layer) is Sync] == chosen
+
+
+@once
+def test_any_choice_of_layers_can_be_named_whatever_names_they_share():
+    rng = np.random.default_rng(0)
+
+    def part(depth):
+        name = str(rng.choice(["a", "a_1", "b", "[a]"]))
+        if depth == 0 or (depth < 3 and rng.random() < 0.4):
+            return Stock(name=name)
+        holder = layers.Layer(name=name)
+        holder.parts = [part(depth - 1) for _ in range(rng.integers(2, 4))]
+        return holder
+
+    for _ in range(20):
+        found = tree.routes(model := part(3))
+        norms = list(tree.of_kind(found, Stock))
+        assert len({tree.name(found, norm) for norm in norms}) == len(norms)
+        chosen = [norm for norm in norms if rng.random() < 0.5] or norms
+        follow(cures.convert_call(found, chosen), model)
+        assert [norm for norm in norms if type(norm) is Sync] == chosen
+
+
+class Holds(keras.Model):
+    """It calls `parts` in turn, and never `spare`."""
+
+    def __init__(self, *parts, spare=None):
+        super().__init__()
+        self.parts, self.spare = list(parts), spare
+        self(X[:2])
+
+    def call(self, x, training=None):
+        for part in self.parts:
+            x = part(x, training=training)
+        return x
+
+
+def test_a_network_and_its_clone_have_rows_and_cures_of_their_own(mirrored):
+    with mirrored(2).scope():
+        online = keras.Sequential([keras.Input([3]), Stock(name="bn")], name="net")
+        model = Holds(online, target := keras.models.clone_model(online))
+    target.trainable = False
+    report = check(model)
+    assert states(report) == {"net#1/bn": ("local", 1), "net#2/bn": ("frozen", 1)}
+    follow(report, model)
+    assert [type(net.layers[0]) for net in (online, target)] == [Sync, Stock]
+    assert type(sn.convert(model, include="net/bn").parts[1].layers[0]) is Sync
+
+
+@once
+@pytest.mark.filterwarnings("ignore:.*unbuilt state")
+def test_convert_is_advised_only_in_a_form_that_it_takes(mirrored):
+    class Late(layers.Layer):
+        def __init__(self):
+            super().__init__(name="late")
+            self.norm = Stock(name="inner")
+
+        def build(self, shape):
+            self.another = Stock()
+
+    class Final(Holds):
+        def __init_subclass__(cls):
+            raise TypeError("It is final.")
+
+    outside = chain(Stock(name="outside"))
+    with mirrored(2).scope():
+        late, final = Holds(Stock(name="used"), spare=Late()), Final(Stock())
+        findings = check(outside).findings + check(final).findings + check(late).findings
+    for words in "outside the strategy's scope", "`__init_subclass__`", "'late' is not built":
+        assert not calls(saying(words, findings))
+    follow(saying("are local: used", findings), late)
+    assert type(late.parts[0]) is Sync
+
+
+@once
+def test_recalibrate_is_advised_with_the_arguments_that_it_needs():
+    Counting()
+    gan, mixed = Gan(), chain(Sync(name="a"), Sync(name="b", backend="counting"), Stock(name="c"))
+    gan.score((X, X))
+    for model, data, forward in (
+        (gan, dataset(), gan.score),
+        (mixed, dataset(X[:32]).repeat(), None),
+    ):
+        follow(sn.check(model, data, forward), model, data, forward)
+        assert saying("fit the data", sn.check(model, data, forward).advice)
+
+
+def test_a_users_class_stays_as_it_is_until_it_is_converted(mirrored):
+    class Norm(Stock):
+        pass
+
+    class Block(Holds):
+        pass
+
+    class Final(Holds):
+        def __init_subclass__(cls):
+            raise TypeError("It is final.")
+
+    before = [dict(vars(kind)) for kind in (Norm, Block)]
+    with mirrored(2).scope():
+        model = Block(Norm(), Final(Stock()), Centres(name="own"))
+    sn.check(model, X[:8])
+    for options in {}, {"exclude": "own"}:
+        with pytest.raises(ValueError, match="`exclude`"):
+            sn.convert(model, **options)
+    assert [dict(vars(kind)) for kind in (Norm, Block)] == before
 
 
 @once

@@ -67,7 +67,7 @@ class Mixin:
 
 
 def _blank(deriver: Callable[[type], type], original: type) -> Any:
-    return object.__new__(deriver(original))
+    return object.__new__(adopt(deriver(original)))
 
 
 @functools.cache
@@ -85,10 +85,17 @@ def derive(mixin: Any, original: Any) -> type:
     # A class keeps the name that it was registered under, and a name the last class.
     for kind in (derived, mixin):
         keras.utils.register_keras_serializable("tf_syncnorm", mixin.__name__)(kind)
-    _guard(original)
     return derived
 
 
+def adopt(kind: type) -> type:
+    """Call this as a layer gets the class `kind`. Until then, the user's class stays as it is."""
+    if issubclass(kind, Mixin):
+        _guard(kind._original)
+    return kind
+
+
+@functools.cache
 def _guard(original: Any) -> None:
     """Makes the user's class refuse a converted config, whose record it might only ignore."""
     own = vars(original).get("from_config")

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, derived, keras
 from tf_syncnorm._compat.models import AnyBatchNorm, Layer, built_shape, strategy_of
 from tf_syncnorm._compat.stock import STATISTICS, TOO_NARROW
 from tf_syncnorm._compat.weights import copies
@@ -81,7 +81,7 @@ def become(
 
 
 def set_class(layer: Layer, kind: type) -> None:
-    object.__setattr__(layer, "__class__", kind)
+    object.__setattr__(layer, "__class__", derived.adopt(kind))
 
 
 def _wrap_methods(layer: Layer) -> None:

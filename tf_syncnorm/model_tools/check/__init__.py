@@ -15,7 +15,7 @@ from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.shards import uses_batch
 from tf_syncnorm.model_tools import prepare
-from tf_syncnorm.model_tools.check import advice, agreement, reach
+from tf_syncnorm.model_tools.check import advice, agreement, cures, reach
 from tf_syncnorm.model_tools.check.reach import Prober, Reach
 from tf_syncnorm.model_tools.check.report import CheckReport, CheckRow
 from tf_syncnorm.model_tools.check.survey import Figures, Survey
@@ -112,12 +112,13 @@ class _Check:
 
     def _check_layers(self, data: Any) -> None:
         job, found = self.job, self.found
+        recalibrate = cures.recalibrate_call(found, data, self.forward)
         self.reached = {layer: self.probe(layer) for layer in self.reached}
         if data is not None and self.built:
             if self.findings or any(own.error for own in self.reached.values()):
                 self.advice += ["The data was not read. Mend the findings, and call `check` again."]
             else:
-                self._read(data)
+                self._read(data, recalibrate)
         # A user's `build` may create a batch norm.
         custom = {x for x in found if not (x in self.norms or compat.is_stock(type(x).build))}
         if unbuilt := [layer for layer in (*self.reached, *custom) if not layer.built]:
@@ -127,7 +128,7 @@ class _Check:
             )
         self.findings += reach.findings(job, found, self.reached)
         if self.built:
-            findings, self.agree = agreement.of_statistics(job, found, self.built)
+            findings, self.agree = agreement.of_statistics(job, found, self.built, recalibrate)
             self.findings += findings
         if poisoned := [x for x, own in self.figures.items() if not math.isfinite(own.spread)]:
             self.findings.append(
@@ -135,7 +136,7 @@ class _Check:
                 "weights."
             )
 
-    def _read(self, data: Any) -> None:
+    def _read(self, data: Any, recalibrate: str) -> None:
         job, found = self.job, self.found
         self.figures, idle = Survey(self.model, found, self.built, self.forward).run(job, data)
         if not (self.figures or idle):
@@ -151,7 +152,7 @@ class _Check:
 
         synced = {layer for layer, own in self.reached.items() if (own.replicas or 0) > 1}
         self.advice += advice.on_sync(job, found, self.figures, synced)
-        self.advice += advice.on_moving_statistics(job, found, self.figures)
+        self.advice += advice.on_moving_statistics(job, found, self.figures, recalibrate)
         if inferring:
             self.advice.append(
                 f"The model calls {tree.named(found, inferring)} with `training=False`, which "

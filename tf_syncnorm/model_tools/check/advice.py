@@ -39,7 +39,7 @@ def on_sync(
         return
     elif needy:
         cure = " It is on there." if needy <= synced else ""
-        if local := [layer for layer in needy - synced if not cures.refusal(layer)]:
+        if local := [x for x in needy - synced if not cures.obstacle(job, found, x)]:
             cure = f" Call {cures.sync_call(found, local, job.backend)}."
         yield (
             f"Sync is needed in {named(found, needy)}: a replica's own statistics lie up to "
@@ -51,7 +51,7 @@ def on_sync(
             "No layer needs sync at this batch size: a replica's own statistics lie within "
             f"{worst:.2f} standard deviations of the whole batch's, and the limit is {LIMIT}."
         )
-    if spare := [x for x in synced - needy if x in spreads and not cures.refusal(x)]:
+    if spare := [x for x in synced - needy if x in spreads and not cures.obstacle(job, found, x)]:
         yield (
             f"{len(spare)} of the {len(synced)} synchronised layers could do without sync. To save "
             f"their collectives, call {cures.unsync_call(found, spare)}. `check` will then report "
@@ -64,7 +64,10 @@ def on_sync(
         )
 
 
-def on_moving_statistics(job: Job, found: Found, figures: dict[Layer, Figures]) -> Iterator[str]:
+def on_moving_statistics(
+    job: Job, found: Found, figures: dict[Layer, Figures], cure: str
+) -> Iterator[str]:
+    """`cure` is the call of `recalibrate`."""
     lags = {x: own.lag for x, own in figures.items() if math.isfinite(own.spread + own.lag)}
     # The statistics of little data are uncertain themselves.
     late = [x for x in lags if lags[x] > LIMIT + 2 / math.sqrt(figures[x].seen)]
@@ -75,14 +78,14 @@ def on_moving_statistics(job: Job, found: Found, figures: dict[Layer, Figures]) 
         distance = f"{max(lags[layer] for layer in layers):.2f} standard deviations"
         return f"statistics of {named(found, layers)} lie up to {distance} from the data's"
 
-    if training := list(filter(uses_batch, late)):
+    if training := list(filter(cures.can_recalibrate, late)):
         if all((moving_statistics(job, layer) == [[0], [1]]).all() for layer in training):
             yield (
                 "The moving statistics still have their initial values, and training will move "
-                "them. To predict before that, run `sn.recalibrate(model, data)`."
+                f"them. To predict before that, run {cure}."
             )
         else:
-            yield f"The moving {lie(training)}, so `sn.recalibrate(model, data)` is due."
+            yield f"The moving {lie(training)}, so {cure} is due."
     if frozen := [layer for layer in late if not uses_batch(layer)]:
         yield (
             f"The frozen {lie(frozen)}. Check the preprocessing. If the data is of a new kind, "

@@ -17,6 +17,7 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm._compat.weights import copies
 from tf_syncnorm.backends import launchers
 from tf_syncnorm.backends.identity import digest
+from tf_syncnorm.model_tools.check import cures
 from tf_syncnorm.model_tools.shared import tree, variables
 from tf_syncnorm.model_tools.shared.job import Job
 
@@ -81,9 +82,12 @@ def of_models(job: Job, found: tree.Found) -> list[str]:
 
 
 def of_statistics(
-    job: Job, found: tree.Found, layers: list[Layer]
+    job: Job, found: tree.Found, layers: list[Layer], cure: str
 ) -> tuple[list[str], dict[Layer, bool]]:
-    """The findings, and whether each layer's replicas agree, if there are several to compare."""
+    """The findings, and whether each layer's replicas agree, if there are several to compare.
+
+    `cure` is the call of `recalibrate`.
+    """
     own = [moving_statistics(job, layer) for layer in layers]
     # Replica 0's, for all: the other processes add zeros.
     first = job.total(np.concatenate(own, 2)[np.equal(job.ranks, 0)].sum(0), "moving statistics")
@@ -102,12 +106,12 @@ def of_statistics(
         "have drifted apart between the replicas, which will predict differently. Load the same "
         "weights in every process": drifted & ~spoilt & compared,
     }
-    findings = [
-        f"The moving statistics of {tree.named(found, list(compress(layers, where)))} {fault}, or "
-        "run `sn.recalibrate(model, data)`, which skips frozen layers."
-        for fault, where in faults.items()
-        if where.any()
-    ]
+    findings = []
+    for fault, where in faults.items():
+        if faulty := list(compress(layers, where)):
+            able = any(map(cures.can_recalibrate, faulty))
+            other = f", or run {cure}, which skips frozen layers" if able else ""
+            findings.append(f"The moving statistics of {tree.named(found, faulty)} {fault}{other}.")
     return findings, dict(zip(layers, (~drifted).tolist(), strict=True)) if compared else {}
 
 

@@ -1,16 +1,24 @@
-"""Writes the call of `convert` that changes some layers and no others."""
+"""Writes the calls that `check` advises. Each must run on the model as it is printed."""
 
+import ast
 import functools
 import glob
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, Generic
 
+from tf_syncnorm import backends
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
+from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.model_tools.convert import replacements
-from tf_syncnorm.model_tools.shared import tree
+from tf_syncnorm.layers.shards import uses_batch
+from tf_syncnorm.model_tools import recalibrate
+from tf_syncnorm.model_tools.convert import replacements, restore
+from tf_syncnorm.model_tools.shared import batches, tree
+from tf_syncnorm.model_tools.shared.job import Job
+
+_HARMLESS = (object, Generic)
 
 
 def refusal(layer: Layer) -> str | None:
@@ -22,6 +30,27 @@ def refusal(layer: Layer) -> str | None:
         cure = "Leave the statistics to `super().call`, and derive"
         return str(error).replace("Name the layer in `exclude`, or derive", cure)
     return None
+
+
+def obstacle(job: Job, found: tree.Found, layer: Layer) -> str | None:
+    """As `refusal`, with the reasons that lie in the model around `layer`."""
+    inside = job.strategy.extended.variable_created_in_scope
+    holders = [holder for route in found[layer] for holder in route]
+    if job.strategy.num_replicas_in_sync > 1 and not all(
+        inside(tf_variable(weight)) for weight in layer.weights
+    ):
+        return "They were built outside the strategy's scope: create or load them inside it."
+    if late := next(filter(restore.may_yet_create, holders), None):
+        return f"'{late.name}' is not built: call it on a batch, and call `check` again."
+    # `convert` may derive a class from a holder's. To try that would run the user's hook, which
+    # may refuse, or may register the new class in the old one's place.
+    for kind in (kind for holder in holders for kind in type(holder).__mro__):
+        if "__init_subclass__" in vars(kind) and not (compat.is_stock(kind) or kind in _HARMLESS):
+            return (
+                f"{kind.__name__} has an `__init_subclass__`. Create the layers in its code as "
+                "`sn.SyncBatchNormalization`."
+            )
+    return refusal(layer)
 
 
 def sync_call(found: tree.Found, layers: list[Layer], backend: str) -> str:
@@ -45,13 +74,60 @@ def unsync_call(found: tree.Found, layers: list[Layer]) -> str:
 
 def convert_call(found: tree.Found, chosen: Collection[Layer], **options: Any) -> str:
     """Such as "`sn.convert(model, include='conv5_*')`"."""
-    arguments = options | _selection(tree.of_kind(found, compat.AnyBatchNorm), set(chosen))
-    return f"`sn.convert({', '.join(['model', *(f'{k}={v!r}' for k, v in arguments.items())])})`"
+    include, exclude = _selection(found, set(chosen))
+    # `convert` refuses to pass over a layer that may yet create norms, unless it is told to.
+    exclude += [glob.escape(tree.name(found, x)) for x in found if restore.may_yet_create(x)]
+    return _call("convert", "model", **options, **_patterns(include, exclude))
 
 
-def _selection(norms: tree.Found, chosen: set[Layer]) -> dict[str, Any]:
+def narrowed(error: str, found: tree.Found, layers: list[Layer]) -> str:
+    """The `error` of some layers, with its call of `convert` written out for them."""
+
+    def call(match: re.Match[str]) -> str:
+        value = None if match[2] == "..." else ast.literal_eval(match[2])
+        return convert_call(found, layers, **{match[1]: value})
+
+    return re.sub(r"`sn\.convert\(model, (\w+)=([^`]+)\)`", call, error)
+
+
+def can_recalibrate(layer: Layer) -> bool:
+    theirs = isinstance(layer, backends.horovod.own_layer() or ())
+    return uses_batch(layer) and not (theirs or getattr(layer, "virtual_batch_size", None))
+
+
+def recalibrate_call(found: tree.Found, data: Any, forward: Any) -> str:
+    """Such as "`sn.recalibrate(model, data)`", for the `data` and `forward` that `check` got."""
+    model, arguments = next(iter(found)), ["model", "data"]
+    if data is not None and not batches.is_known_to_end(data):
+        arguments.append(f"steps={batches.SURVEYED}")
+    if forward or not compat.has_call(model):
+        arguments.append("forward=forward")
+    trained = recalibrate.chosen(found, None, None)
+    able = list(filter(can_recalibrate, trained))
+    # One call pools the data of one backend's processes.
+    named = sorted({x.backend for x in able if isinstance(x, BatchNormalization)}) or ["auto"]
+    calls = []
+    for backend in named:
+        layers = {x for x in able if getattr(x, "backend", named[0]) == backend}
+        patterns = _patterns(*_selection(found, layers)) if len(layers) < len(trained) else {}
+        calls.append(_call("recalibrate", *arguments, **patterns))
+    return " and ".join(calls) + (" on a new generator" if isinstance(data, Iterator) else "")
+
+
+def _call(tool: str, *names: str, **values: Any) -> str:
+    return f"`sn.{tool}({', '.join([*names, *(f'{k}={v!r}' for k, v in values.items())])})`"
+
+
+def _patterns(include: list[str], exclude: list[str]) -> dict[str, Any]:
+    lists = {"include": include, "exclude": exclude}
+    return {name: value[0] if len(value) == 1 else value for name, value in lists.items() if value}
+
+
+def _selection(found: tree.Found, chosen: set[Layer]) -> tuple[list[str], list[str]]:
+    """The `include` and `exclude` that select the batch norms `chosen`, and no others."""
+    norms = tree.of_kind(found, compat.AnyBatchNorm)
     if chosen == norms.keys():
-        return {}
+        return [], []
     paths = {layer: tree.name(norms, layer) for layer in norms}
     hits = functools.cache(lambda pattern: tree.matching(norms, "include", pattern))
     include: list[str] = []
@@ -64,5 +140,4 @@ def _selection(norms: tree.Found, chosen: set[Layer]) -> dict[str, Any]:
             covered |= hits(include[-1])
     # The path of a layer at the top is a bare name, which a deeper layer may have too.
     exclude = [glob.escape(path) for layer, path in paths.items() if layer in covered - chosen]
-    lists = {"include": include, "exclude": exclude}
-    return {name: value[0] if len(value) == 1 else value for name, value in lists.items() if value}
+    return include, exclude

@@ -134,9 +134,10 @@ def findings(job: Job, found: tree.Found, reached: dict[Layer, Reach]) -> Iterat
         if reach.error:
             refused[reach.error].append(layer)
         elif job.size > 1 and reach.replicas != max(wanted, 2) and (reach.replicas or layer.built):
-            short[reach.replicas, _cause(job, layer)].append(layer)
+            short[reach.replicas, _cause(job, found, layer)].append(layer)
     for error, layers in refused.items():
-        yield f"Training would fail in {tree.named(found, layers)}. {error}"
+        why = cures.narrowed(error, found, layers)
+        yield f"Training would fail in {tree.named(found, layers)}. {why}"
     for (n, cause), layers in short.items():
         what = {None: "may be local", 1: "are local"}.get(n, f"are limited to {n} replicas")
         names = tree.named(found, layers)
@@ -144,8 +145,8 @@ def findings(job: Job, found: tree.Found, reached: dict[Layer, Reach]) -> Iterat
         yield f"The job has {job.size} replicas, but these layers {what}: {names}. {cure}"
 
 
-def _cause(job: Job, layer: Layer) -> str:
-    if refusal := cures.refusal(layer):
+def _cause(job: Job, found: tree.Found, layer: Layer) -> str:
+    if refusal := cures.obstacle(job, found, layer):
         return f"`convert` cannot synchronise them. {refusal}"
     ours = isinstance(layer, BatchNormalization)
     backend = getattr(layer, "backend", "auto")

@@ -21,8 +21,6 @@ from tf_syncnorm.model_tools.shared.forward import Calls, Forward
 from tf_syncnorm.model_tools.shared.job import Job
 from tf_syncnorm.model_tools.shared.tally import Tally, pool
 
-BATCHES = 50
-
 
 class Figures(NamedTuple):
     """Those of a `CheckRow`; the values for each channel in all the data; whether a mask came."""
@@ -49,7 +47,7 @@ class Survey(Forward):
         self.masked: set[Layer] = set()
         # For each layer: the shards that held a value, and their values' squared distances.
         self.sums = np.zeros((len(self.layers), 2))
-        source = batches.Source(data, BATCHES, whole=bool(self.function))
+        source = batches.Source(data, batches.SURVEYED, whole=bool(self.function))
         tallies = self.measure(job, source, verbose=1)
 
         rows = []

@@ -7,7 +7,7 @@ gets a class that adds the states of its norm layers to its config, and converts
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tf_syncnorm._compat import derived, in_place, keras, saving
@@ -40,7 +40,7 @@ class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
         super().load_own_variables(store)  # type: ignore[misc]
 
 
-def blocks(routes: Iterable[Route], around: Mapping[Layer, set[Layer]]) -> list[Layer]:
+def blocks(routes: Iterable[Sequence[Layer]], around: Mapping[Layer, set[Layer]]) -> list[Layer]:
     """The blocks on these routes to norm layers, and among the holders of those `around`."""
     holders = {holder: set(held) for holder, held in around.items()}
     for route in routes:

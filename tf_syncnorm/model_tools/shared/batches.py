@@ -15,6 +15,7 @@ from tf_syncnorm.layers import arguments
 from tf_syncnorm.model_tools.shared.job import Job
 
 BATCH_SIZE = 32
+SURVEYED = 50  # The most batches that `check` reads.
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 
 
@@ -130,6 +131,10 @@ class Source(NamedTuple):
 def is_arrays(data: Any) -> bool:
     """Whether `data` holds samples, and not batches."""
     return isinstance(data, list | tuple | dict) or hasattr(data, "shape")
+
+
+def is_known_to_end(data: Any) -> bool:
+    return is_arrays(data) or _length(data) >= 0
 
 
 def _share(batch: Any, strategy: tf.distribute.Strategy) -> Any:

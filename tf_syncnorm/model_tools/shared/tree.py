@@ -1,20 +1,32 @@
 """Finds the layers inside a model, and names them."""
 
-import inspect
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat.models import AnyBatchNorm, Layer, children, descendants, is_stock
+from tf_syncnorm._compat.attributes import within
+from tf_syncnorm._compat.models import AnyBatchNorm, Layer, children, descendants
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
 
 OURS = (BatchNormalization, GroupNormalization)
-# The layers that lead from a model down to a layer, both included.
-Route = tuple[Layer, ...]
+
+
+class Route(tuple[Layer, ...]):
+    """The layers that lead from a model down to a layer, both included.
+
+    Attributes:
+        labels: Their names. Keras lets the parts of a subclassed model share a name, as a network
+            and its clone do. Such parts are numbered: "net#1" and "net#2".
+    """
+
+    labels: tuple[str, ...]
+
+
 Found = dict[Layer, list[Route]]
 
 
@@ -31,19 +43,34 @@ def routes(model: Layer) -> Found:
         found.setdefault(route[-1], []).append(route)
         for child in children(route[-1]):
             if child not in route:
-                visit((*route, child))
+                visit(Route((*route, child)))
 
-    visit((model,))
+    visit(Route((model,)))
     searched = 0
     while searched < len(found):
         holders, searched = list(found)[searched:], len(found)
         for holder in (h for h in holders if not isinstance(h, AnyBatchNorm)):
             # A loss may use a network of its own, which is no part of the model.
             attributes = [value for key, value in vars(holder).items() if key != "loss"]
-            for layer in _untracked(attributes, depth=5):
+            for layer in within(attributes, tf.keras.layers.Layer):
                 if layer not in found and found.keys().isdisjoint(descendants(layer)):
-                    visit((*found[holder][0], layer))
+                    visit(Route((*found[holder][0], layer)))
+    _label([route for own in found.values() for route in own])
     return found
+
+
+def _label(every: list[Route]) -> None:
+    namesakes: dict[tuple[Layer, str], dict[Layer, int]] = defaultdict(dict)
+    for holder, layer in (route[-2:] for route in every if len(route) > 1):
+        numbers = namesakes[holder, layer.name]
+        numbers.setdefault(layer, len(numbers) + 1)
+
+    def label(holder: Layer, layer: Layer) -> str:
+        numbers = namesakes[holder, layer.name]
+        return f"{layer.name}#{numbers[layer]}" if len(numbers) > 1 else layer.name
+
+    for route in every:
+        route.labels = (route[0].name, *map(label, route, route[1:]))
 
 
 def of_kind(found: Found, kind: Any) -> Found:
@@ -56,7 +83,7 @@ def is_leaf(layer: Layer) -> bool:
 
 def path(route: Route) -> str:
     """Such as "backbone/conv1_bn". The model's own name appears only for the model."""
-    return "/".join(layer.name for layer in route[1:] or route)
+    return "/".join(route.labels[1:] or route.labels)
 
 
 def name(found: Found, layer: Layer) -> str:
@@ -88,8 +115,10 @@ def matching(norms: Found, argument: str, given: Any) -> set[Layer]:
     names: dict[Layer, set[str]] = {layer: set() for layer in norms}
     for layer, routes in norms.items():
         for route in routes:
-            for end in range(min(2, len(route)), len(route) + 1):
-                names[layer] |= {route[end - 1].name, path(route[:end])}
+            start = 1 if len(route) > 1 else 0
+            # Without its number, a name stands for all the parts that have it.
+            for words in route.labels[start:], [part.name for part in route[start:]]:
+                names[layer] |= {*words, *itertools.accumulate(words, "{}/{}".format)}
     matched = set()
     for pattern in patterns:
         hits = {layer for layer in norms if any(fnmatchcase(n, pattern) for n in names[layer])}
@@ -100,27 +129,3 @@ def matching(norms: Found, argument: str, given: Any) -> set[Layer]:
             )
         matched |= hits
     return matched
-
-
-def _untracked(value: Any, depth: int) -> Iterator[Layer]:
-    """Layers where Keras does not look: in a closure, a plain object or a `tf.Module`."""
-    if isinstance(value, tf.keras.layers.Layer):
-        yield value
-        return
-    parts: Any = ()
-    if depth == 0 or inspect.ismodule(value) or inspect.isclass(value):
-        return
-    if isinstance(value, dict):
-        parts = value.values()
-    elif isinstance(value, list | tuple | set | deque):
-        parts = value
-    elif inspect.isfunction(value) and not is_stock(value):
-        try:
-            names = inspect.getclosurevars(value)
-        except ValueError:  # A variable of the closure has no value yet.
-            return
-        parts = [*names.nonlocals.values(), *names.globals.values(), value.__defaults__]
-    elif isinstance(value, tf.Module) or not is_stock(type(value)):
-        parts = getattr(value, "__dict__", {}).values()
-    for part in list(parts):
-        yield from _untracked(part, depth - 1)
