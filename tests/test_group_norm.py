@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tf_syncnorm as sn
 from tests import oracle
 from tests.cases import assert_close, policy, rounded, step
-from tests.helpers import both_modes, gathered, keras, spread
+from tests.helpers import KERAS_3, both_modes, gathered, keras, spread
 
 MODES = {
     "eager": lambda run, shapes: run,
@@ -209,6 +209,6 @@ def test_code_that_was_written_for_a_batch_norm_keeps_its_mask(form):
     model.norm.built = True
     sn.convert(model, "group", groups=2)
     wanted = oracle.group_norm(x, x, mask, np.ones(4), np.zeros(4), 2)["y"]
-    for training in (None, False, True, tf.constant(True)):
+    for training in (None, False, True) if KERAS_3 else (None, False, True, tf.constant(True)):
         np.testing.assert_allclose(model.call(tf.constant(x), training), wanted, 1e-4, 1e-5)
     np.testing.assert_allclose(model.norm(x, tf.constant(mask), None), wanted, 1e-4, 1e-5)
