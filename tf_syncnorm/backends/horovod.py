@@ -118,7 +118,9 @@ def _named_all_sum(name: str, dtype: tf.DType) -> Any:
         # Horovod's op is stateless. Between two stateful ones it runs in program order, so
         # a name can be reused, and it is never merged or pruned on one rank alone. The link must
         # carry data: TensorFlow ignores a control edge when it folds an op on constants.
-        tensor *= tf.cast(tf.minimum(hvd.size_op(), 1), dtype)
+        # A slice from 0 shares its input's memory, and reads its start on the host. A factor
+        # would be copied to a GPU, which TensorFlow does only once that GPU has drained.
+        tensor = tf.slice(tensor, tf.minimum(hvd.size_op(), [0]), [-1])
         total = hvd.allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
         with tf.control_dependencies([total]):
             done = hvd.size_op()
