@@ -86,6 +86,34 @@ def test_what_a_gpu_build_lacks_is_named(machine, monkeypatch, capsys, tensorflo
         tool.build_settings(tensorflow, cpu=False)
 
 
+@pytest.mark.parametrize("operations", [None, "NCCL", "MPI"])
+@pytest.mark.parametrize(
+    ("gpus", "listed", "refusal"),
+    [
+        ("7.0", None, "capability 7.0.*older toolkit"),
+        ("8.6 9.0 12.1", None, None),
+        ("8.6 9.0", "80", None),
+        ("9.0 8.0", "86,90", "capability 8.0.*Add 80 to HOROVOD_BUILD_CUDA_CC_LIST"),
+        ("8.9", "75,90", "capability 8.9"),
+        ("9.0", "9.0", "a list such as 80,90"),
+    ],
+)
+def test_a_build_with_no_code_for_a_gpu_is_refused(
+    machine, monkeypatch, operations, gpus, listed, refusal
+):
+    for program, lines in {"nvidia-smi": gpus, "nvcc": "sm_75 sm_80 sm_90 sm_120"}.items():
+        with open(machine / program, "a") as script:
+            script.write(f"printf '%s\\n' {lines}\n")
+    for name, value in {tool.CAPABILITIES: listed, "HOROVOD_GPU_ALLREDUCE": operations}.items():
+        if value:
+            monkeypatch.setenv(name, value)
+    if refusal:
+        with pytest.raises(SystemExit, match=refusal):
+            tool.build_settings("tensorflow-2.22.0", cpu=False)
+    else:
+        assert (operations or "NCCL") in tool.build_settings("tensorflow-2.22.0", False).values()
+
+
 def test_a_patch_changes_whole_lines(tmp_path):
     (tmp_path / "a.patch").write_text(PATCH)
     (tmp_path / "file.txt").write_text("none\ntwo\none\ntwo\n")

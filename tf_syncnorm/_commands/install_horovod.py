@@ -27,6 +27,7 @@ PATCHES = Path(__file__).with_name("horovod_patches")
 # hundreds of warnings would bury any error.
 FLAGS = "-include cstdint -include stdexcept -include string -w"
 PASSED_ON = tuple(f"HOROVOD_{name}" for name in ("WITH", "GPU", "NCCL", "CUDA", "BUILD"))
+CAPABILITIES = "HOROVOD_BUILD_CUDA_CC_LIST"
 SYSTEM_PREFIXES = ("/usr/local/cuda", "/usr/local", "/usr")
 
 
@@ -55,12 +56,16 @@ def tensorflow_build() -> str:
     return f"{names[0]}-{metadata.version(names[0])}"
 
 
+def find_nvcc() -> str:
+    home = os.environ.get("HOROVOD_CUDA_HOME")
+    places = [f"{home}/bin/nvcc"] if home else ["nvcc", f"{SYSTEM_PREFIXES[0]}/bin/nvcc"]
+    return next(filter(shutil.which, places), places[0])
+
+
 def find_cuda(tensorflow: str) -> dict[str, str]:
     if re.match("tensorflow[-_](cpu|tpu)", tensorflow):
         raise NoGpuBuild(f"{tensorflow} cannot use GPUs. Install `tensorflow[and-cuda]` instead.")
-    home = os.environ.get("HOROVOD_CUDA_HOME")
-    places = [f"{home}/bin/nvcc"] if home else ["nvcc", f"{SYSTEM_PREFIXES[0]}/bin/nvcc"]
-    nvcc = next(filter(shutil.which, places), places[0])
+    nvcc = find_nvcc()
     toolkit = re.search(r"release (\d+)", output(nvcc, "--version"))
     if not toolkit:
         raise NoGpuBuild(
@@ -73,9 +78,37 @@ def find_cuda(tensorflow: str) -> dict[str, str]:
             f"`nvcc` is from CUDA {toolkit[1]}, but the driver runs only CUDA {driver[1]}. Set "
             f"HOROVOD_CUDA_HOME to a CUDA {driver[1]} toolkit."
         )
+    check_capabilities(nvcc)
     # CMake looks for the toolkit around `nvcc`, and the one on the PATH may be only a wrapper.
     real = re.search(r"_HERE_=(.*)/bin$", output(nvcc, "--dryrun", "-E", "any.cu"), flags=re.M)
     return {"HOROVOD_CUDA_HOME": real[1]} if real else {}
+
+
+def check_capabilities(nvcc: str) -> None:
+    """Refuses a build that has no code for a GPU of this machine.
+
+    Horovod checks none of its launches, so there its kernels would do nothing, and gradients would
+    be wrong without a word. Its cmake/build_utils.py asks for machine code for each capability in
+    the list, or else for all that `nvcc` knows, and for PTX for the highest.
+    """
+    listed = os.environ.get(CAPABILITIES)
+    if listed is not None and not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", listed):
+        sys.exit(f"{CAPABILITIES} must be a list such as 80,90. Received: {listed!r}")
+    known = set(map(int, re.findall(r"sm_(\d+)", output(nvcc, "--list-gpu-code"))))
+    built = set(map(int, listed.split(","))) if listed else known
+    asked = output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    for major, minor in re.findall(r"^(\d+)\.(\d)\s*$", asked, flags=re.M) if built else ():
+        own = int(major + minor)
+        # Machine code runs on later GPUs of its own major version, and PTX on all later ones.
+        if max(built) <= own or any(own - int(minor) <= code <= own for code in built):
+            continue
+        cure = f"Add {own} to {CAPABILITIES}={listed}, or unset it"
+        if known and own < min(known):
+            cure = "This `nvcc` has dropped that GPU: set HOROVOD_CUDA_HOME to an older toolkit"
+        sys.exit(
+            f"Horovod would have no code for this machine's GPU of compute capability {major}."
+            f"{minor}, and would give wrong gradients there. {cure}. Or pass --cpu."
+        )
 
 
 def find_nccl() -> dict[str, str]:
@@ -97,7 +130,9 @@ def gpu_settings(tensorflow: str, cpu: bool) -> dict[str, str]:
     if asked and cpu:
         sys.exit(f"--cpu contradicts {', '.join(asked)}. Drop one of them.")
     if asked and ("NCCL" not in asked.values() or "ROCM" in asked.values()):
-        return {}  # Horovod's own build checks these.
+        if "ROCM" not in asked.values():
+            check_capabilities(find_nvcc())
+        return {}  # Horovod's own build checks the rest.
     if not asked and (cpu or "GPU" not in output("nvidia-smi", "-L")):
         return {}
     try:
