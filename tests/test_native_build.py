@@ -4,6 +4,8 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
+import tempfile
 import time
 import warnings
 
@@ -12,7 +14,7 @@ import tensorflow as tf
 
 from tests.cases import find, step
 from tf_syncnorm.__main__ import main
-from tf_syncnorm.core.native import cache, compiler, devices, library, nvrtc
+from tf_syncnorm.core.native import cache, compiler, crashes, devices, library, nvrtc
 from tf_syncnorm.core.native import ops as native
 from tools.launch import PYTHON, run
 
@@ -23,6 +25,9 @@ pytestmark = pytest.mark.once
 def own_cache(tmp_path, monkeypatch):
     library.load()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my cache; $HOME"))
+    (tmp_path / "tmp").mkdir()
+    (tmp_path / "tmp").chmod(0o1777)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
 
 
 @pytest.fixture
@@ -148,7 +153,7 @@ def trains_rightly_with(message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (None, ["no C++ compiler named 'missing++'", "apt-get install g++"]),
+        (None, ["no C++ compiler named 'missing++'", "another HOME", "apt-get install g++"]),
         ("echo 'a.h: fatal error: no such file' >&2; exit 1", ["a.h: fatal error", "CXX"]),
         ('for last; do :; done; echo text > "$last"', ["They do not load", "Delete"]),
     ],
@@ -163,10 +168,76 @@ def test_training_goes_on_if_the_build_fails(
     assert end.value.code == 1 and message[0] in capsys.readouterr().out
 
 
-def test_training_goes_on_if_the_cache_cannot_be_written(unloaded, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("text", "mode"), [("#!/bin/sh\n", 0o644), ("\x7fELF", 0o755)])
+def test_a_compiler_that_cannot_be_executed_is_named(tmp_path, monkeypatch, text, mode):
+    (path := tmp_path / "my compiler").write_text(text)
+    path.chmod(mode)
+    monkeypatch.setenv("CXX", str(path))
+    with pytest.raises(cache.Unavailable, match=f"^The compiler {path} cannot be executed"):
+        compiler.libraries()
+
+
+def test_a_user_with_no_cache_builds_once_among_the_temporary_files(builds, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # Unlike the permissions of /, a file stops root too.
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    first = compiler.libraries()
+    assert tmp_path / "tmp" / f"tf_syncnorm-{os.geteuid()}" in first["ops.so"].parents
+    assert (compiler.libraries(), builds()) == (first, 1)
+
+
+def test_training_goes_on_if_nothing_can_be_written(unloaded, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
+    (tmp_path / "tmp" / f"tf_syncnorm-{os.geteuid()}").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     trains_rightly_with(["cannot be kept in", "Set XDG_CACHE_HOME"])
+
+
+@pytest.mark.parametrize("level", range(5), ids=["file", "build", "kernels", "ours", "cache"])
+def test_nothing_is_loaded_from_where_every_user_can_write(builds, capsys, level):
+    exposed = compiler.libraries()["ops.so"]
+    (opened := [exposed, *exposed.parents][level]).chmod(0o777)
+    file = compiler.libraries()["ops.so"]
+    assert builds() == 2 and not file.stat().st_mode & 0o002
+    assert not level or f"every user can write to {opened}" in capsys.readouterr().err
+    assert opened not in file.parents and compiler.libraries() and builds() == 2
+
+
+def test_a_cache_in_a_sticky_folder_must_be_the_users_own(builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "tmp"))
+    usual = os.umask(0)
+    try:
+        first = compiler.libraries()
+    finally:
+        os.umask(usual)
+    assert (compiler.libraries(), builds()) == (first, 1)
+    if os.geteuid():  # Only root can give a folder away, and root's own folders are trusted.
+        monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    else:
+        os.chown(tmp_path / "tmp/tf_syncnorm", 4321, -1)
+    with pytest.raises(PermissionError, match="is another user's"):
+        cache._check_private(tmp_path / "tmp", first["ops.so"])
+
+
+def test_a_trial_that_still_runs_or_that_raised_is_no_crash():
+    with crashes.guarded("it", ["CPU:0"]), crashes.guarded("it", ["CPU:0"]):
+        pass
+    with pytest.raises(KeyboardInterrupt), crashes.guarded("it", ["CPU:0"]):
+        raise KeyboardInterrupt
+    with crashes.guarded("it", ["CPU:0"]):
+        pass
+
+
+@pytest.mark.parametrize(("installed", "chosen"), [((13,), 13), ((12, 13), 12)])
+def test_either_nvrtc_is_found(tmp_path, monkeypatch, installed, chosen):
+    folders = {12: tmp_path / "nvidia/cuda_nvrtc/lib", 13: tmp_path / "nvidia/cu13/lib"}
+    files = {version: folders[version] / f"libnvrtc.so.{version}" for version in installed}
+    for file in files.values():
+        file.parent.mkdir(parents=True)
+        file.touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(nvrtc.ctypes, "CDLL", lambda name: os.stat(name) and name)
+    assert nvrtc._library.__wrapped__() == str(files[chosen])
 
 
 @pytest.mark.parametrize("name", ["statistics", "apply", "backward_sums", "backward_apply"])
@@ -182,7 +253,7 @@ def test_training_goes_on_if_a_native_op_differs(untried, monkeypatch, name):
 
 def test_a_gpu_without_nvrtc_is_told_the_cure(untried, monkeypatch):
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
-    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"cuda_version": "99.1"})
+    monkeypatch.setattr(nvrtc, "_VERSIONS", (99,))
     monkeypatch.setattr(library.Library, "capabilities", property(lambda _: nvrtc.image(90)))
     with pytest.warns(UserWarning, match=r"libnvrtc.so.99.*tensorflow\[and-cuda\]") as caught:
         assert devices.obstacle("GPU:0") and devices.obstacle("GPU:1")

@@ -25,7 +25,7 @@ def recipes() -> dict[str, list[str]]:
     tensorflow = ["-isystem", tf.sysconfig.get_include(), *flags, *tf.sysconfig.get_link_flags()]
     found = {
         "ops.so": ["ops.cc", "-O1", *tensorflow],
-        "gpu.so": ["gpu.cc", "driver.cc", "-O2", "-ldl"],
+        "gpu.so": ["gpu.cc", "gpu_exchange.cc", "driver.cc", "-O2", "-ldl"],
         "cpu.so": ["cpu.cc", *_VECTORS],
     }
     if platform.machine() == "x86_64":
@@ -59,7 +59,10 @@ def compile_library(arguments: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
         command = [*_compiler(), *SHARED, *arguments, "-o", str(library)]
-        done = subprocess.run(command, cwd=SOURCES, capture_output=True, errors="replace")
+        try:
+            done = subprocess.run(command, cwd=SOURCES, capture_output=True, errors="replace")
+        except OSError as error:
+            raise _not_executable(command[0], error.strerror) from error
         if done.returncode or not library.exists():
             lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
             cause = next((line for line in lines if "error" in line), lines[-1])
@@ -70,7 +73,23 @@ def compile_library(arguments: list[str]) -> bytes:
 def _compiler() -> list[str]:
     """CXX is a path, which may hold spaces, or a command such as `ccache g++`."""
     named = os.environ.get("CXX", "").strip() or "c++"
-    program, *arguments = [named] if shutil.which(named) else shlex.split(named)
-    if not (found := shutil.which(program)):
-        raise Unavailable(f"There is no C++ compiler named {named!r}. {_CURE}")
-    return [os.path.abspath(found), *arguments]
+    whole = shutil.which(named, os.F_OK) or os.path.isdir(named)
+    program, *arguments = [named] if whole else shlex.split(named)
+    if found := shutil.which(program):
+        return [os.path.abspath(found), *arguments]
+    if shutil.which(program, os.F_OK) or os.path.isdir(program):
+        raise _not_executable(program, "It is no file that this user may run")
+    # An image that was built ahead of time has no compiler, and should need none.
+    raise Unavailable(
+        f"{cache.homes()[0]} holds no build for this TensorFlow that may be loaded, and there is "
+        f"no C++ compiler named {named!r} to make one. If they were built under another HOME or by "
+        "another user, as in a Docker image, set XDG_CACHE_HOME to the same readable folder for "
+        f"the build and for the job. Otherwise: {_CURE}"
+    )
+
+
+def _not_executable(program: str, cause: str | None) -> Unavailable:
+    return Unavailable(
+        f"The compiler {program} cannot be executed: {cause}. Name a C++17 compiler that runs on "
+        "this machine in CXX, or unset CXX to use `c++`."
+    )

@@ -1,5 +1,6 @@
 """Makes a device ready for the native ops, and compares them there with the ordinary ones."""
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -9,13 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm.core import headers, messages, ordinary
-from tf_syncnorm.core.native import library, ops
+from tf_syncnorm.core.native import crashes, library, ops
 from tf_syncnorm.core.native.cache import Unavailable
 from tf_syncnorm.core.seam import Activation, Kernels, Moving, Norm, Plan, Reply, Upstream
 from tf_syncnorm.core.statistics import Moments
 
 _TOLERANCES = {tf.float32: 1e-4, tf.float16: 4e-3, tf.bfloat16: 3e-2}
-_REPORT = "Please report that, with the output of `python -m tf_syncnorm check`."
+REPORT = "Please report that, with the output of `python -m tf_syncnorm check`."
 
 _lock = threading.Lock()
 
@@ -53,20 +54,28 @@ def _cause(device: str) -> str | None:
     except Unavailable as error:
         return str(error)
     except Exception as error:
-        return f"They failed on this {kind}: {' '.join(str(error).split())[:400]}. {_REPORT}"
+        return f"They failed on this {kind}: {' '.join(str(error).split())[:400]}. {REPORT}"
     return None
 
 
 def _compare(device: str, kind: str) -> None:
-    with tf.device(device):
+    guard = crashes.guarded("the native ops", [device])
+    with guard if kind == "GPU" else contextlib.nullcontext(), tf.device(device):
         for dtype, tolerance in _TOLERANCES.items():
-            wanted, found = (_trial(kernels, dtype) for kernels in (ordinary, ops))
-            for name, value in wanted.items():
+            found = _trial(ops, dtype)
+            for name, value in _reference(dtype).items():
                 if not np.abs(found[name] - value).max() <= tolerance * np.abs(value).max():
                     raise Unavailable(
                         f"On this {kind}, their {name} in {dtype.name} differs from that of the "
-                        f"ordinary ops. {_REPORT}"
+                        f"ordinary ops. {REPORT}"
                     )
+
+
+@functools.cache
+def _reference(dtype: tf.DType) -> dict[str, np.ndarray]:
+    """On a GPU, TensorFlow would first compile the ordinary ops, for which it needs libdevice."""
+    with tf.device("CPU:0"):
+        return _trial(ordinary, dtype)
 
 
 def _trial(kernels: Kernels, dtype: tf.DType) -> dict[str, np.ndarray]:
@@ -82,7 +91,7 @@ def _trial(kernels: Kernels, dtype: tf.DType) -> dict[str, np.ndarray]:
 
     masks = [*(tf.constant(rng.random((2, n, 1, m)) < 0.7) for _, n, _, m in shapes[:2]), None]
     masks = [None] * 3 if dtype == tf.bfloat16 else masks
-    gamma, beta = tf.constant(rng.uniform(0.5, 1.5, (2, 16)), tf.float32)
+    gamma, beta = map(tf.constant, rng.uniform(0.5, 1.5, (2, 16)).astype("f4"))
     moving = [tf.Variable(gamma, False), tf.Variable(beta, False)]
 
     def update(batch: Moments) -> None:

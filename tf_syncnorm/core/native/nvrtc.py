@@ -6,12 +6,13 @@ import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
-import tensorflow as tf
-
 from tf_syncnorm.core.native import cache
 from tf_syncnorm.core.native.cache import SOURCES, Unavailable
 
 _OPTIONS = ["--std=c++17", "--device-as-default-execution-space"]
+# The versions of CUDA. TensorFlow does not always say which is its own, and any serves. The oldest
+# comes first, because its code loads on more drivers, and CUDA 13 has dropped the V100.
+_VERSIONS = 12, 13
 _CURE = "Run `pip install 'tensorflow[and-cuda]'`, which brings the NVRTC that suits TensorFlow."
 
 
@@ -62,14 +63,19 @@ def compile_kernels(capability: int) -> tuple[bytes, str]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """That of TensorFlow's version of CUDA: from its pip package, or else the system's."""
-    version = str(tf.sysconfig.get_build_info().get("cuda_version", 12)).split(".")[0]
-    name = f"libnvrtc.so.{version}"
+    errors = []
+    for version in _VERSIONS:
+        try:
+            return _load(f"libnvrtc.so.{version}")
+        except OSError as error:
+            errors.append(str(error))
+    raise Unavailable(f"NVRTC does not load: {'; '.join(errors)}. {_CURE}")
+
+
+def _load(name: str) -> ctypes.CDLL:
+    """From its pip package, or else the system's."""
     packaged = next((f for path in sys.path for f in Path(path).glob(f"nvidia/*/lib/{name}")), None)
-    try:
-        # NVRTC opens this one by its bare name.
-        for builtins in packaged.parent.glob("libnvrtc-builtins.so.*") if packaged else ():
-            ctypes.CDLL(str(builtins))
-        return ctypes.CDLL(str(packaged or name))
-    except OSError as error:
-        raise Unavailable(f"NVRTC does not load: {error}. {_CURE}") from error
+    # NVRTC opens this one by its bare name.
+    for builtins in packaged.parent.glob("libnvrtc-builtins.so.*") if packaged else ():
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(packaged or name))

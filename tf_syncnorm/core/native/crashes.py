@@ -1,0 +1,73 @@
+"""Remembers that a trial on a GPU ended its process, so that the next start does without it.
+
+When a kernel faults, TensorFlow aborts, and its message does not say whose kernel it was. So a
+trial leaves a file in the cache while it runs. A file that is there, and that no process has
+locked, is that of a trial which never ended.
+"""
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import tensorflow as tf
+
+from tf_syncnorm.core.native import cache
+from tf_syncnorm.core.native.cache import Unavailable
+
+
+@contextlib.contextmanager
+def guarded(what: str, devices: Sequence[str]) -> Iterator[None]:
+    """Runs the trial of `what` on those GPUs, or raises `Unavailable` if an earlier one crashed."""
+    gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    kinds = sorted({str(details.get("device_name")) for details in gpus})
+    try:
+        folder = cache.writable_folder((what, kinds, tf.__version__))
+    except Unavailable:  # What was built ahead of time runs on a disk that is all read-only.
+        yield
+        return
+    if any(map(_abandoned, folder.glob("*.trial"))):
+        raise Unavailable(
+            f"An earlier process ended while it was trying {what} on this kind of GPU, so a "
+            f"kernel may have faulted. To try again, delete {folder}. If the process ends again, "
+            "please report that."
+        )
+    path = folder / f"{uuid.uuid4().hex}.part"
+    with path.open("w") as file:
+        _lock(file)
+        path = path.rename(path.with_suffix(".trial"))  # Others must never find it unlocked.
+        try:
+            yield
+        finally:
+            # A fault may also come as an exception. The GPU is then lost for this process.
+            if all(map(_alive, devices)):
+                path.unlink(missing_ok=True)
+
+
+def _abandoned(path: Path) -> bool:
+    try:
+        with path.open("r+") as file:
+            return _lock(file) and path.exists()  # Its trial may have ended meanwhile.
+    except OSError:
+        return False
+
+
+def _lock(file: IO[str]) -> bool:
+    """A lock ends with its process. Without locks, a crash cannot be told from a running trial."""
+    import fcntl  # Windows has none, and builds no native ops.
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _alive(device: str) -> bool:
+    try:
+        with tf.device(device):
+            tf.identity(1.0).numpy()
+    except (tf.errors.OpError, RuntimeError):
+        return False
+    return True
