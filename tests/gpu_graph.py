@@ -3,13 +3,32 @@
 Grappler and the kernel registry need no device, so this is what a real GPU would be given.
 """
 
+import collections
+
 import tensorflow as tf
 from tensorflow.core.protobuf import device_properties_pb2
+from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels, op_def_registry
 from tensorflow.python.grappler import cluster, tf_optimizer
 
+from tf_syncnorm._compat import placement
+from tf_syncnorm.core.native import devices
+
 GPU = "/job:localhost/replica:0/task:0/device:GPU:0"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+def executed(function, *inputs):
+    """The result, and how often each type of op occurs in the graph that really ran."""
+    assert devices.obstacle(placement.device()) is None  # Its trial would be counted too.
+    context.enable_run_metadata()
+    try:
+        result = function(*inputs)
+        graphs = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    nodes = (node for graph in graphs for part in graph.partition_graphs for node in part.node)
+    return result, collections.Counter(node.op for node in nodes)
 
 
 def optimized(function):
@@ -20,13 +39,13 @@ def optimized(function):
     meta.collection_def["train_op"].node_list.value.extend(op.name for op in kept)
     config = tf.compat.v1.ConfigProto()
     config.graph_options.rewrite_options.min_graph_nodes = -1
-    devices = []
+    named = []
     for name in ("CPU:0", "GPU:0", "GPU:1"):
         device = device_properties_pb2.NamedDevice(name=GPU.replace("GPU:0", name))
         device.properties.type = name[:3]
         device.properties.environment["architecture"] = "7.0"
-        devices.append(device)
-    machine = cluster.Cluster(devices=devices)
+        named.append(device)
+    machine = cluster.Cluster(devices=named)
     return list(tf_optimizer.OptimizeGraph(config, meta, cluster=machine).node)
 
 

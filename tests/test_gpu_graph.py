@@ -10,6 +10,7 @@ import tf_syncnorm as sn
 from tests import gpu_graph
 from tests.helpers import keras
 from tf_syncnorm._compat import placement
+from tf_syncnorm.backends.direct import switch
 from tf_syncnorm.core import choice
 from tf_syncnorm.core.native import devices, library
 
@@ -23,6 +24,7 @@ LAYERS = {"batch": sn.SyncBatchNormalization, "group": functools.partial(sn.Grou
 @pytest.fixture(autouse=True)
 def as_if_ready(monkeypatch):
     library.load()
+    monkeypatch.setenv(switch.SWITCH, "0")  # Its trial needs GPUs: see test_simulated_gpus.py.
     monkeypatch.setattr(devices, "obstacle", lambda _: None)
     monkeypatch.setattr(placement, "handles_here", lambda variables: [v.handle for v in variables])
 
@@ -136,28 +138,3 @@ def test_a_wait_would_be_seen():
     function = tf.function(by_parity).get_concrete_function(tf.TensorSpec([None]))
     (wait,) = gpu_graph.waits(gpu_graph.optimized(function))
     assert wait.startswith("BitwiseAnd")
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("shape", [BATCH, (None, 4, 4, 4, 16)])
-def test_grappler_leaves_no_op_in_the_old_layout_between_a_norm_and_a_convolution(shape):
-    """So each transpose that a deeper model adds lies next to a native op, and is folded in."""
-    convolution = keras.layers.Conv2D if len(shape) == 4 else keras.layers.Conv3D
-
-    class Unit(keras.Sequential):
-        def __init__(self):
-            parts = convolution(16, 1, use_bias=False), sn.SyncBatchNormalization()
-            super().__init__([keras.Input(shape[1:]), *parts, keras.layers.ReLU()])
-
-    def apart(depth):
-        nodes = {
-            node.name: node for node in optimized(lambda: [Unit() for _ in range(depth)], shape)
-        }
-        ours = [node for node in nodes.values() if node.op.startswith("SyncNorm")]
-        read = {name.split(":")[0] for node in ours for name in node.input}
-        transposes = [node for node in nodes.values() if node.op == "Transpose"]
-        assert len(transposes) > depth
-        sources = (nodes[t.input[0].split(":")[0]] for t in transposes if t.name not in read)
-        return sum(not source.op.startswith("SyncNorm") for source in sources)
-
-    assert apart(2) == apart(4)

@@ -1,13 +1,11 @@
 """The transposes that grappler puts around the native ops are folded into them."""
 
-import collections
-
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 import tf_syncnorm as sn
+from tests.gpu_graph import executed
 from tests.helpers import keras, stock_batch_norm
 from tests.kernel_cases import Trial
 from tests.test_choice import penalty_gradient, slope
@@ -15,19 +13,6 @@ from tf_syncnorm._compat import placement
 from tf_syncnorm.core.native import devices
 
 pytestmark = [pytest.mark.once, pytest.mark.private]
-
-
-def executed(function, *inputs):
-    """The result, and how often each type of op occurs in the graph that really ran."""
-    assert devices.obstacle(placement.device()) is None  # Its trial would be counted too.
-    context.enable_run_metadata()
-    try:
-        result = function(*inputs)
-        graphs = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
-    nodes = (node for graph in graphs for part in graph.partition_graphs for node in part.node)
-    return result, collections.Counter(node.op for node in nodes)
 
 
 @pytest.mark.parametrize("looped", [False, True])

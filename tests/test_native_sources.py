@@ -25,7 +25,7 @@ def test_nvrtc_compiles_every_kernel_without_a_warning():
             # NVRTC remarks that it will drop 7.0, which is no fault of the source.
             assert not re.sub("nvrtc: warning: Architectures prior to .*", "", warnings)
             assert image.startswith(b"\x7fELF")
-            assert len(set(re.findall(rb"\.text\.(\w+)\0", image))) == 4 * 3 * 3 + 2
+            assert len(set(re.findall(rb"\.text\.(\w+)\0", image))) == 4 * 3 * 3 + 2 + 2
 
 
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
@@ -33,7 +33,10 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
 
 
 SANITIZED = {
-    "cuda_under_a_stand_in": [str(ROOT / "tests/stand_in.cc"), "gpu.cc", "-I.", "-ldl"],
+    "cuda_under_a_stand_in": [
+        *(str(ROOT / name) for name in ("tests/stand_in.cc", "tools/cuda_simulator/kernels.cc")),
+        *("gpu.cc", "-I.", f"-I{ROOT / 'tools/cuda_simulator'}", "-ldl"),
+    ],
     "cpu_without_avx2": ["cpu.cc", "-fopenmp-simd"],
 }
 

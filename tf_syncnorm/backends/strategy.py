@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import collectives, replica_threads, stack, tracing
 from tf_syncnorm.backends import instance_keys, padded
+from tf_syncnorm.backends.direct import gpus
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, message_name
 from tf_syncnorm.backends.transport import Transport
@@ -49,6 +50,8 @@ class InProcess:
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         parts, strategy = self.meeting(message, phase)[self._members], self.context.strategy
+        if gpus.serves(devices := strategy.extended.worker_devices[self._members]):
+            return gpus.all_sum(devices, self.rank, parts)
         # A collective would cost logical CPUs more than a small layer, and an eager one leaks.
         grouped = len(parts) < strategy.num_replicas_in_sync
         if grouped or shares_memory(strategy) or tf.executing_eagerly():

@@ -67,7 +67,7 @@ def _folder(home: Path, recipe: object) -> Path:
 
 def _writable_home(recipe: object) -> tuple[Path, list[str]]:
     """The first of `homes` that serves, and why those before it do not."""
-    refusals = []
+    refusals: list[str] = []
     for home in homes():
         folder = _folder(home, recipe)
         try:

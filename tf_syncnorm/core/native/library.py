@@ -36,6 +36,9 @@ class Library:
         kernels = ctypes.CDLL(str(file))
         table = (ctypes.c_void_p * 2).in_dll(self._own, "syncnorm_kernels")
         table[kind == "GPU"] = ctypes.cast(kernels.syncnorm_run, ctypes.c_void_p)
+        if kind == "GPU":
+            exchange = ctypes.c_void_p.in_dll(self._own, "syncnorm_open_gpu_message")
+            exchange.value = ctypes.cast(kernels.syncnorm_open_message, ctypes.c_void_p).value
         return kernels
 
     @functools.cached_property

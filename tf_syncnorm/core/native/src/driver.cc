@@ -1,8 +1,11 @@
-// Launches kernels through the CUDA driver, which it finds as it runs: to build needs no toolkit.
+// Loads the compiled kernels on each GPU, and launches them.
+#include "driver.h"
+
 #include <dlfcn.h>
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "launch.h"
@@ -10,8 +13,8 @@
 namespace syncnorm {
 namespace {
 
-constexpr int kMajor = 75, kMinor = 76;  // The attributes that hold a device's compute capability.
-constexpr int kNoImage = 209;            // CUDA_ERROR_NO_BINARY_FOR_GPU
+// From CUdevice_attribute in cuda.h.
+constexpr int kMultiprocessors = 16, kMajor = 75, kMinor = 76;
 
 struct Module {
   void* handle = nullptr;
@@ -22,61 +25,64 @@ std::mutex mutex;
 std::map<int, std::string> images;  // By compute capability.
 std::map<void*, Module> modules;    // By context.
 
-template <class... Arguments>
-int call(void* function, Arguments... arguments) {
-  return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+const char* read_attribute(int attribute, int& value) {
+  int device;
+  DRIVER(cuCtxGetDevice, &device);
+  DRIVER(cuDeviceGetAttribute, &value, attribute, device);
+  return nullptr;
 }
 
-void* driver() {
-  static void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  return library;
-}
-
-// The result of a function of the driver, which is 0 for success.
-#define DRIVER(name, ...)                           \
-  [&] {                                             \
-    static void* function = dlsym(driver(), #name); \
-    return call(function, __VA_ARGS__);             \
-  }()
-
-int load(Module& module) {
-  int device, major, minor;
-  if (int code = DRIVER(cuCtxGetDevice, &device)) return code;
-  if (int code = DRIVER(cuDeviceGetAttribute, &major, kMajor, device)) return code;
-  if (int code = DRIVER(cuDeviceGetAttribute, &minor, kMinor, device)) return code;
+const char* load(Module& module) {
+  int major, minor;
+  if (const char* error = read_attribute(kMajor, major)) return error;
+  if (const char* error = read_attribute(kMinor, minor)) return error;
   const auto image = images.find(10 * major + minor);
-  if (image == images.end()) return kNoImage;
-  return DRIVER(cuModuleLoadData, &module.handle, image->second.c_str());
+  if (image == images.end()) return "they are not compiled for this kind of GPU";
+  DRIVER(cuModuleLoadData, &module.handle, image->second.c_str());
+  return nullptr;
 }
 
 // TensorFlow has made the context of the op's device the current one.
-int find(const std::string& name, void*& kernel) {
+const char* find(const std::string& name, void*& kernel) {
   void* context;
-  if (int code = DRIVER(cuCtxGetCurrent, &context)) return code;
+  DRIVER(cuCtxGetCurrent, &context);
   const std::lock_guard<std::mutex> lock(mutex);
   Module& module = modules[context];
-  if (int code = module.handle ? 0 : load(module)) return code;
+  if (const char* error = module.handle ? nullptr : load(module)) return error;
   void*& known = module.kernels[name];
-  const int code = known ? 0 : DRIVER(cuModuleGetFunction, &known, module.handle, name.c_str());
+  if (!known) DRIVER(cuModuleGetFunction, &known, module.handle, name.c_str());
   kernel = known;
-  return code;
+  return nullptr;
 }
 
 }  // namespace
 
-const char* launch(const std::string& name, unsigned blocks, unsigned threads, Norm& norm, Map& map,
-                   void* stream) {
-  if (!driver()) return "libcuda.so.1 is missing";
-  void *kernel, *arguments[] = {&norm, &map}, **extra = nullptr;
-  int code = find(name, kernel);
-  if (!code) {
-    code =
-        DRIVER(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, +arguments, extra);
-  }
-  if (!code) return nullptr;
-  const char* error = "an unknown CUDA error";
-  return DRIVER(cuGetErrorName, code, &error) ? "an unknown CUDA error" : error;
+void* driver_function(const char* name) {
+  static void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  return library ? dlsym(library, name) : nullptr;
 }
+
+const char* driver_error(const char* name, int code) {
+  static std::mutex own;
+  static std::set<std::string> texts;
+  const auto describe =
+      reinterpret_cast<int (*)(int, const char**)>(driver_function("cuGetErrorName"));
+  if (!describe) return "libcuda.so.1 is missing";
+  const char* known;
+  const std::string error = describe(code, &known) ? "error " + std::to_string(code) : known;
+  const std::lock_guard<std::mutex> lock(own);
+  return texts.insert(name + (" gave " + error)).first->c_str();
+}
+
+const char* launch(const std::string& name, unsigned blocks, unsigned threads, void** arguments,
+                   void* stream) {
+  void *kernel, **extra = nullptr;
+  if (const char* error = find(name, kernel)) return error;
+  DRIVER(cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra);
+  return nullptr;
+}
+
+const char* count_multiprocessors(int& count) { return read_attribute(kMultiprocessors, count); }
 
 // Takes what NVRTC made of gpu.cu.
 EXPORT void syncnorm_add_image(int capability, const char* image, Index size) {

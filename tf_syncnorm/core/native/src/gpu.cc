@@ -17,7 +17,7 @@ const std::string kPackings[] = {"_kSingle", "_kAcross", "_kAlong"};
 int pack_size(const Norm& norm) { return kPackBytes / (norm.type == kFloat32 ? 4 : 2); }
 
 Packing packing_for(const Norm& norm, const Map& map) {
-  const void* tensors[] = {map.x, map.shortcut, map.dy, map.out, map.dshortcut};
+  const void* tensors[] = {map.x, map.shortcut, map.dy, map.mask, map.out, map.dshortcut};
   for (const void* tensor : tensors) {
     if (reinterpret_cast<std::uintptr_t>(tensor) % kPackBytes) return kSingle;
   }
@@ -25,19 +25,33 @@ Packing packing_for(const Norm& norm, const Map& map) {
   return map.inner % pack_size(norm) ? kSingle : kAlong;
 }
 
-void cut(Step step, const Norm& norm, Map& map) {
+// Sets the tiles and chunks of gpu.h.
+void cut(Step step, const Norm& norm, Map& map, int multiprocessors) {
   const Packing packing = packing_for(norm, map);
-  const Index columns = norm.channels / (packing == kAcross ? pack_size(norm) : 1);
+  const Index channels_each = packing == kAcross ? pack_size(norm) : 1;
+  const Index columns = norm.channels / channels_each, segments = std::max(norm.segments, 1LL);
   const Index run = map.inner / (packing == kAlong ? pack_size(norm) : 1), rows = map.outer * run;
-  // Neighbouring threads must read neighbouring memory: a channel's long run, or else a row.
-  map.tiles = divide_up(columns, packing == kAcross ? 8 : run < 8 ? 32 : 1);
-  map.width = divide_up(columns, map.tiles);
-  const Index height = kThreads / map.width, across = map.tiles * std::max(norm.segments, 1LL);
-  // Enough to fill the largest GPUs a few times. A block that sums has more to do as it ends.
-  const Index blocks = step == kApply || step == kBackwardApply ? 1056 : 528;
+
+  // Each multiprocessor is filled a few times, so that little of the GPU idles in the last wave. A
+  // block that sums has more to do as it ends, so there are fewer of those.
+  const Index waves = step == kApply || step == kBackwardApply ? 4 : 2;
+  const Index threads = waves * multiprocessors * kResidentBlocks * kThreads;
   // A thread gets enough rows to repay its start, and few enough to add them in float32.
-  const Index each = std::clamp(divide_up(rows * across, blocks * height), 4LL, 256LL);
-  map.rows = each * height;
+  const Index each = std::clamp(divide_up(segments * columns * rows, threads), 4LL, 256LL);
+
+  // The narrowest tile in which a warp still reads whole cache lines. Short columns would leave
+  // most of its threads with few rows or none, so they get a wider and lower one. A column of less
+  // than 16 threads reads short pieces, which is only better than to stand idle.
+  Index width = packing == kAcross ? 8 : run < kLongRun ? 32 : 1;
+  for (; width * channels_each < kThreads; width *= 2) {
+    const Index height = kThreads / width;
+    if (rows >= (height > 16 ? each : 1) * height) break;
+  }
+  map.tiles = divide_up(columns, width);
+  map.width = divide_up(columns, map.tiles);
+
+  const Index height = kThreads / map.width, steps = std::max(divide_up(rows, height), 1LL);
+  map.rows = divide_up(steps, divide_up(steps, each)) * height;  // Chunks of even lengths.
   map.chunks = std::max(divide_up(rows, map.rows), 1LL);
 }
 
@@ -46,10 +60,13 @@ void cut(Step step, const Norm& norm, Map& map) {
 EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Host& host) {
   const auto run = [&](const std::string& kernel, Index blocks, int threads, Map& map) {
     if (blocks > INT32_MAX) return "too many samples and channels for one launch";
-    return blocks ? launch(kernel, blocks, threads, norm, map, host.stream()) : nullptr;
+    void* arguments[] = {&norm, &map};
+    return blocks ? launch(kernel, blocks, threads, arguments, host.stream()) : nullptr;
   };
+  int multiprocessors;
+  if (const char* error = count_multiprocessors(multiprocessors)) return error;
   for (Map* map = maps; map < maps + count; ++map) {
-    cut(step, norm, *map);
+    cut(step, norm, *map, multiprocessors);
     map->first_chunk = norm.chunks, norm.chunks += map->chunks;
   }
   const bool sums = step == kStatistics || step == kBackwardSums;

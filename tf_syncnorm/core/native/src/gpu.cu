@@ -1,5 +1,8 @@
-// The four steps on a GPU. A block takes one tile of columns and one chunk of rows, and each of its
-// threads walks down one column. No sum is atomic, so every run gives the same bits.
+// The four steps on a GPU, in the tiles and chunks of gpu.h, and the two kernels of the exchange.
+// No sum is atomic, so every run gives the same bits.
+//
+// All of this file runs on the device. NVRTC is told to take each function for `__device__`, so
+// that norm.h and channels.h can serve a CPU too.
 #include "channels.h"
 #include "gpu.h"
 
@@ -12,19 +15,36 @@
 
 namespace syncnorm {
 
-// Adds the values of the `height` threads of each column, and leaves the sums with the top one.
+// Adds the values of the `height` threads of each column, and leaves the sums with the top one. In
+// each round the lower half of the rows hands its values to the upper half.
 template <int Threads, class T, int Count>
-void add_column(T (&values)[Count], int row, int height, int width) {
+void add_column(T (&values)[Count], int row, int column, int height, int width) {
   __shared__ T lower[Count][Threads / 2];
   for (int rows = height; rows > 1; rows = (rows + 1) / 2) {
     const int upper = (rows + 1) / 2;
     if (row >= upper && row < rows)
-      EACH(i, Count) lower[i][threadIdx.x - upper * width] = values[i];
+      EACH(i, Count) lower[i][(row - upper) * width + column] = values[i];
     __syncthreads();
-    if (row < rows - upper) EACH(i, Count) values[i].add(lower[i][threadIdx.x]);
+    if (row < rows - upper) EACH(i, Count) values[i].add(lower[i][row * width + column]);
     __syncthreads();
   }
 }
+
+// Memory as it was loaded. A warp stalls at the first instruction that reads a load's result, and
+// the compiler splits a load of 16-bit elements into its elements at once. It leaves 32-bit words
+// alone, so with these the loads of several rows are in flight together.
+template <int Bytes>
+struct alignas(Bytes) Raw {
+  unsigned words[Bytes / 4];
+};
+template <>
+struct Raw<2> {
+  unsigned short words[1];
+};
+template <>
+struct Raw<1> {
+  unsigned char words[1];
+};
 
 struct Block {
   int rank = threadIdx.x, size = kFinishingThreads;
@@ -33,7 +53,7 @@ struct Block {
   T total(T value) const {
     __shared__ T result;
     T values[] = {value};
-    add_column<kFinishingThreads>(values, rank, size, 1);
+    add_column<kFinishingThreads>(values, rank, 0, size, 1);
     if (rank == 0) result = values[0];
     __syncthreads();
     return result;
@@ -48,10 +68,15 @@ class Column {
   struct alignas(kSize * sizeof(T)) Pack {
     T values[kSize];
   };
-  struct Loaded {
+  struct RawRow {
+    Index at;
+    Raw<sizeof(Pack)> x, shortcut, dy;
+    Raw<kSize> mask;
+  };
+  struct Row {
     Index at;
     unsigned counts;  // A bit for each element.
-    Pack x, shortcut, dy;
+    float x[kSize], shortcut[kSize], dy[kSize];
   };
 
  public:
@@ -62,19 +87,25 @@ class Column {
     const unsigned tiles = map.tiles, chunks = map.chunks;
     chunk_ = block / tiles % chunks, segment_ = block / tiles / chunks;
     first_channel_ = Index(block % tiles) * map.width * kChannels;
-    height_ = kThreads / map.width, row_ = threadIdx.x / map.width;
-    channel_ = first_channel_ + threadIdx.x % map.width * kChannels;
+    height_ = kThreads / map.width;
+    if (packing != kAcross && map.inner / kSize >= kLongRun) {
+      column_ = threadIdx.x / height_, row_ = threadIdx.x % height_;
+    } else {
+      row_ = threadIdx.x / map.width, column_ = threadIdx.x % map.width;
+    }
+    if (column_ >= map.width) row_ = height_, column_ = 0;  // A spare thread, below all rows.
+    channel_ = first_channel_ + column_ * kChannels;
   }
 
   void statistics() {
     Spread<float> spreads[kChannels] = {};
     bool pivoted = false;
     walk<kStatistics, 4>(
-        [&](const Loaded& in) {
+        [&](const Row& in) {
           if (pivoted) {
-            EACH(i, kSize) spreads[i % kChannels].include(in.x.values[i]);
+            EACH(i, kSize) spreads[i % kChannels].include(in.x[i]);
           } else {
-            EACH(i, kSize) spreads[i % kChannels].include_if(in.counts >> i & 1, in.x.values[i]);
+            EACH(i, kSize) spreads[i % kChannels].include_if(in.counts >> i & 1, in.x[i]);
             pivoted = !map_.mask;
           }
         },
@@ -89,7 +120,7 @@ class Column {
     Coefficients own[kChannels];
     prepare(kApply, own);
     walk<kApply, 4>(
-        [&](const Loaded& in) {
+        [&](const Row& in) {
           float y[kSize];
           normalize(in, own, y);
           if (norm_.activation == kRectifier)
@@ -105,11 +136,11 @@ class Column {
     prepare(kBackwardSums, own);
     Slopes<float> sums[kChannels] = {};
     walk<kBackwardSums, 2>(
-        [&](const Loaded& in) {
+        [&](const Row& in) {
           float dy[kSize];
           upstream(in, own, dy);
           EACH(i, kSize) {
-            const float x = centred(in.x.values[i], own[i % kChannels].mean, in.counts >> i & 1);
+            const float x = centred(in.x[i], own[i % kChannels].mean, in.counts >> i & 1);
             sums[i % kChannels].add({dy[i], dy[i] * x});
           }
         },
@@ -121,13 +152,13 @@ class Column {
     Coefficients own[kChannels];
     prepare(kBackwardApply, own);
     walk<kBackwardApply, 2>(
-        [&](const Loaded& in) {
+        [&](const Row& in) {
           float dy[kSize], dx[kSize];
           upstream(in, own, dy);
           if (map_.dshortcut) store(map_.dshortcut, in.at, dy);
           EACH(i, kSize) {
             const Coefficients& c = own[i % kChannels];
-            const float through = (in.x.values[i] - c.mean) * c.slope + c.offset;
+            const float through = (in.x[i] - c.mean) * c.slope + c.offset;
             dx[i] = dy[i] * c.scale + (in.counts >> i & 1 ? through : 0);
           }
           store(map_.out, in.at, dx);
@@ -149,35 +180,63 @@ class Column {
     Index at = row / run * stride + channel_ / kChannels * run + within;
     const Index jump = height_ / run * stride + height_ % run, rest = height_ % run;
     while (row < end) {
-      Loaded batch[Batch];
+      RawRow batch[Batch];
       EACH(i, Batch) {
         if (row + i * height_ < end) batch[i] = load<step>(at, row + i * height_);
         at += jump, within += rest;
         if (within >= run) within -= run, at += stride - run;
       }
-      EACH(i, Batch) if (row + i * height_ < end) use(batch[i]);
+      EACH(i, Batch) if (row + i * height_ < end) use(unpack<step>(batch[i]));
       after_batch();
       row += Batch * height_;
     }
   }
 
+  bool one_flag_for_a_pack() const { return packing == kAcross && !map_.mask_has_channels; }
+
   template <Step step>
-  Loaded load(Index at, Index row) const {
-    Loaded in = {at, ~0u, read(map_.x, at), {}, {}};
-    if (step != kStatistics && map_.shortcut) in.shortcut = read(map_.shortcut, at);
-    if (step == kBackwardSums || step == kBackwardApply) in.dy = read(map_.dy, at);
+  RawRow load(Index at, Index row) const {
+    RawRow in = {at, read<sizeof(Pack)>(map_.x, at), {}, {}, {}};
+    if (step != kStatistics && map_.shortcut) in.shortcut = read<sizeof(Pack)>(map_.shortcut, at);
+    if (step == kBackwardSums || step == kBackwardApply) in.dy = read<sizeof(Pack)>(map_.dy, at);
     if (step == kApply || !map_.mask) return in;
-    if (packing == kAcross && !map_.mask_has_channels) {
-      in.counts = map_.mask[row] ? ~0u : 0;
+    if (one_flag_for_a_pack()) {
+      in.mask.words[0] = read<1>(map_.mask, row).words[0];
     } else {
-      const bool* mask = map_.mask + (map_.mask_has_channels ? at : row) * kSize;
-      in.counts = 0;
-      EACH(i, kSize) in.counts |= unsigned(mask[i]) << i;
+      in.mask = read<kSize>(map_.mask, map_.mask_has_channels ? at : row);
     }
     return in;
   }
 
-  static Pack read(const void* tensor, Index at) { return static_cast<const Pack*>(tensor)[at]; }
+  template <int Bytes>
+  static Raw<Bytes> read(const void* tensor, Index at) {
+    return static_cast<const Raw<Bytes>*>(tensor)[at];
+  }
+
+  template <Step step>
+  Row unpack(const RawRow& raw) const {
+    Row in = {raw.at, ~0u, {}, {}, {}};
+    EACH(i, kSize) {
+      in.x[i] = element(raw.x, i), in.dy[i] = element(raw.dy, i);
+      in.shortcut[i] = element(raw.shortcut, i);
+    }
+    if (step == kApply || !map_.mask) return in;
+    if (one_flag_for_a_pack()) {
+      in.counts = raw.mask.words[0] ? ~0u : 0;
+    } else {
+      in.counts = 0;
+      EACH(i, kSize) in.counts |= (raw.mask.words[i / 4] >> i % 4 * 8 & 1) << i;
+    }
+    return in;
+  }
+
+  static float element(const Raw<sizeof(Pack)>& raw, int i) {
+    if constexpr (sizeof(T) == 4) {
+      return from_bits(raw.words[i]);
+    } else {
+      return T{static_cast<unsigned short>(raw.words[i / 2] >> i % 2 * 16)};
+    }
+  }
 
   static void store(void* tensor, Index at, const float* values) {
     Pack pack;
@@ -198,17 +257,17 @@ class Column {
   }
 
   // What the activation gets.
-  void normalize(const Loaded& in, const Coefficients* own, float* z) const {
+  void normalize(const Row& in, const Coefficients* own, float* z) const {
     EACH(i, kSize) {
       const Coefficients& c = own[i % kChannels];
-      z[i] = (in.x.values[i] - c.mean) * c.scale + c.shift;
+      z[i] = (in.x[i] - c.mean) * c.scale + c.shift;
     }
-    if (map_.shortcut) EACH(i, kSize) z[i] += in.shortcut.values[i];
+    if (map_.shortcut) EACH(i, kSize) z[i] += in.shortcut[i];
   }
 
   // The gradient of what the activation got.
-  void upstream(const Loaded& in, const Coefficients* own, float* dy) const {
-    EACH(i, kSize) dy[i] = in.dy.values[i];
+  void upstream(const Row& in, const Coefficients* own, float* dy) const {
+    EACH(i, kSize) dy[i] = in.dy[i];
     if (norm_.activation == kLinear) return;
     float z[kSize];
     normalize(in, own, z);
@@ -221,7 +280,7 @@ class Column {
 
   template <class Partial, class Sums>
   void write_partials(Sums (&sums)[kChannels]) const {
-    add_column<kThreads>(sums, row_, height_, map_.width);
+    add_column<kThreads>(sums, row_, column_, height_, map_.width);
     if (row_ != 0 || !has_column()) return;
     EACH(i, kChannels) {
       const Index at = segment_ * norm_.channels + channel_ + i;
@@ -233,14 +292,14 @@ class Column {
   const Norm& norm_;
   const Map& map_;
   Index segment_, chunk_, first_channel_, channel_;
-  int height_, row_;
+  int height_, row_, column_;
 };
 
 // The kernel's name, such as `apply_Float16_kAcross`, is how gpu.cc finds it.
-#define KERNEL(name, step, T, packing)                         \
-  extern "C" __global__ void __launch_bounds__(kThreads, 2)    \
-      name##_##T##_##packing(const Norm norm, const Map map) { \
-    Column<T, packing>(norm, map, step).name();                \
+#define KERNEL(name, step, T, packing)                                    \
+  extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) \
+      name##_##T##_##packing(const Norm norm, const Map map) {            \
+    Column<T, packing>(norm, map, step).name();                           \
   }
 #define STEPS(T, packing)                          \
   KERNEL(statistics, kStatistics, T, packing)      \
@@ -259,6 +318,46 @@ extern "C" __global__ void finishing_statistics(const Norm norm, const Map) {
 
 extern "C" __global__ void finishing_backward_sums(const Norm norm, const Map) {
   finish_backward_sums(norm, blockIdx.x, Block{});
+}
+
+// The exchange has a thread for each value of a message.
+
+template <class Real>
+Real& value_in(const Rows& rows, int rank, Index at) {
+  return reinterpret_cast<Real*>(rows.table + rank * rows.row_bytes() + sizeof rows.turn)[at];
+}
+
+inline Index& turn_of(const Rows& rows, int rank) {
+  return *reinterpret_cast<Index*>(rows.table + rank * rows.row_bytes());
+}
+
+// The message goes into the first row of this GPU's table, so that one copy takes it and its turn.
+template <class Real>
+void stamp(const Rows& rows, Index at) {
+  if (at == 0) turn_of(rows, 0) = rows.turn;
+  if (at < rows.count) value_in<Real>(rows, 0, at) = static_cast<const Real*>(rows.message)[at];
+}
+
+// Every GPU adds in the order of the ranks, so all get the same bits.
+template <class Real>
+void add(const Rows& rows, Index at) {
+  bool fresh = true;
+  for (int rank = 0; rank < rows.size; ++rank) fresh &= turn_of(rows, rank) == rows.turn;
+  if (at == 0 && !fresh) *rows.fresh = false;
+  if (at >= rows.count) return;
+  Real sum = value_in<Real>(rows, 0, at);
+  for (int rank = 1; rank < rows.size; ++rank) sum += value_in<Real>(rows, rank, at);
+  static_cast<Real*>(rows.total)[at] = fresh ? sum : not_a_number();
+}
+
+extern "C" __global__ void stamp_row(const Rows rows) {
+  const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
+  rows.wide ? stamp<double>(rows, at) : stamp<float>(rows, at);
+}
+
+extern "C" __global__ void add_rows(const Rows rows) {
+  const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
+  rows.wide ? add<double>(rows, at) : add<float>(rows, at);
 }
 
 }  // namespace syncnorm

@@ -1,4 +1,5 @@
-// Queues the kernels of gpu.cu. driver.cc does it on a GPU, and the tests do it on a CPU.
+// Queues the kernels of gpu.cu, on the GPU whose context is current. driver.cc does it through
+// CUDA, and a test does it on a CPU. Each function returns null, or what went wrong.
 #pragma once
 
 #include <string>
@@ -7,8 +8,10 @@
 
 namespace syncnorm {
 
-// Returns null, or what went wrong.
-const char* launch(const std::string& kernel, unsigned blocks, unsigned threads, Norm& norm,
-                   Map& map, void* stream);
+// `arguments` points to each of the kernel's arguments, as for cuLaunchKernel.
+const char* launch(const std::string& kernel, unsigned blocks, unsigned threads, void** arguments,
+                   void* stream);
+
+const char* count_multiprocessors(int& count);
 
 }  // namespace syncnorm

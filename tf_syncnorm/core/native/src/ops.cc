@@ -2,6 +2,7 @@
 // computes.
 #include <atomic>
 
+#include "gpu_exchange_op.h"
 #include "host.h"
 #include "layout.h"
 #include "tensorflow/core/framework/op.h"

@@ -1,0 +1,176 @@
+// The op of the exchange between the GPUs of one process. Each GPU has an op of its own, which
+// queues its send, and ends when the last one to arrive has queued the delivery for all. So the ops
+// wait for each other, but for no GPU, and hold none of the executor's threads as they wait.
+//
+// ops.cc includes this, since a second source would parse TensorFlow's headers again.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "gpu_exchange.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
+#include "tensorflow/core/framework/shape_inference.h"
+#include "xla/stream_executor/stream.h"
+
+// Python sets it to the function in the GPU's library.
+extern "C" {
+__attribute__((visibility("default"))) syncnorm::OpenGpuMessage* syncnorm_open_gpu_message;
+}
+
+namespace syncnorm::gpu_exchange {
+
+namespace tf = tensorflow;
+
+// An op that has sent.
+struct Arrival {
+  tf::Tensor table;  // The allocator must not hand it out before the delivery is queued.
+  tf::OpKernelContext* context;
+  tf::CancellationToken token;
+  tf::AsyncOpKernel::DoneCallback done;
+
+  void end(const absl::Status& status) const {
+    if (auto* manager = context->cancellation_manager()) manager->TryDeregisterCallback(token);
+    if (!status.ok()) context->SetStatus(status);
+    done();
+  }
+};
+
+// Where the ops of one message meet. Once it has failed, it takes no more arrivals.
+struct Meeting {
+  std::unique_ptr<GpuMessage> message;
+  std::vector<Arrival> arrivals;
+  absl::Status status;
+};
+
+// The step, the iteration of its loop, and the message's name. Steps on several threads, or one
+// that follows a failed step, thus never meet.
+using Key = std::tuple<int64_t, uint64_t, int64_t, std::string>;
+
+inline std::mutex mutex;
+inline std::map<Key, std::shared_ptr<Meeting>> meetings;
+
+inline absl::Status failure(const char* error) {
+  if (!error) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("tf_syncnorm's exchange between GPUs failed: ", error));
+}
+
+// Ends the ops that wait. Those that are still sending will find the status.
+inline void fail(const Key& key, Meeting& meeting, const absl::Status& status) {
+  std::vector<Arrival> waiting;
+  {
+    const std::lock_guard<std::mutex> lock(mutex);
+    const auto open = meetings.find(key);
+    if (open == meetings.end() || open->second.get() != &meeting) return;
+    meeting.status = status, waiting.swap(meeting.arrivals);
+    meetings.erase(open);
+  }
+  for (const Arrival& arrival : waiting) arrival.end(status);
+}
+
+class Kernel : public tf::AsyncOpKernel {
+ public:
+  explicit Kernel(tf::OpKernelConstruction* c) : AsyncOpKernel(c) {
+    OP_REQUIRES_OK(c, c->GetAttr("group", &group_));
+    OP_REQUIRES_OK(c, c->GetAttr("key", &key_));
+    OP_REQUIRES_OK(c, c->GetAttr("rank", &rank_));
+    OP_REQUIRES_OK(c, c->GetAttr("size", &size_));
+    OP_REQUIRES_OK(c, c->GetAttr("delay_ms", &delay_ms_));
+    OP_REQUIRES_OK(c, failure(rank_ < size_ ? nullptr : "this GPU is not in the group"));
+    OP_REQUIRES_OK(c, failure(syncnorm_open_gpu_message ? nullptr : "it is not loaded"));
+    key_ += group_;
+  }
+
+  void ComputeAsync(tf::OpKernelContext* c, DoneCallback done) override {
+    Arrival own = {{}, c, tf::CancellationManager::kInvalidToken, std::move(done)};
+    Rows rows = {};
+    OP_REQUIRES_OK_ASYNC(c, allocate(c, rows, own.table), own.done);
+    const Key key(c->step_id(), c->frame_iter().frame_id, c->frame_iter().iter_id, key_);
+    std::shared_ptr<Meeting> meeting = join(key);
+
+    // An error elsewhere in the step may keep another GPU's op from ever running.
+    if (tf::CancellationManager* manager = c->cancellation_manager()) {
+      const auto cancel = [key, weak = std::weak_ptr(meeting)] {
+        // "Derived" makes TensorFlow report the error that caused this one.
+        const auto status = tf::StatusGroup::MakeDerived(absl::CancelledError("The step ended."));
+        if (const auto open = weak.lock()) fail(key, *open, status);
+      };
+      own.token = manager->get_cancellation_token();
+      if (!manager->RegisterCallback(own.token, cancel)) cancel();
+    }
+    void* stream = c->op_device_context()->stream()->platform_specific_handle().stream;
+    const char* error = meeting->message->send(rank_, rows, stream, delay_ms_);
+    if (error) fail(key, *meeting, failure(error));
+
+    std::unique_lock<std::mutex> lock(mutex);
+    if (!meeting->status.ok()) return lock.unlock(), own.end(meeting->status);
+    meeting->arrivals.push_back(std::move(own));
+    if (int(meeting->arrivals.size()) < size_) return;
+    meetings.erase(key);
+    lock.unlock();
+
+    const absl::Status status = failure(meeting->message->deliver());
+    meeting->message.reset();  // The next message may start as soon as an op has ended.
+    for (const Arrival& arrival : std::exchange(meeting->arrivals, {})) arrival.end(status);
+  }
+
+ private:
+  std::shared_ptr<Meeting> join(const Key& key) const {
+    const std::lock_guard<std::mutex> lock(mutex);
+    std::shared_ptr<Meeting>& meeting = meetings[key];
+    if (!meeting) {
+      meeting = std::make_shared<Meeting>();
+      meeting->message.reset(syncnorm_open_gpu_message(group_.c_str(), size_));
+    }
+    return meeting;
+  }
+
+  absl::Status allocate(tf::OpKernelContext* c, Rows& rows, tf::Tensor& table) const {
+    const tf::Tensor& message = c->input(0);
+    rows.size = size_, rows.wide = message.dtype() == tf::DT_DOUBLE;
+    rows.count = message.NumElements(), rows.message = message.data();
+
+    tf::core::RefCountPtr<tf::Var> fresh;
+    TF_RETURN_IF_ERROR(tf::LookupResource(c, c->input(1).flat<tf::ResourceHandle>()(0), &fresh));
+    const bool flag = fresh->tensor()->dtype() == tf::DT_BOOL && fresh->tensor()->NumElements();
+    TF_RETURN_IF_ERROR(failure(flag ? nullptr : "`fresh` must hold a bool"));
+    rows.fresh = static_cast<bool*>(fresh->tensor()->data());
+
+    tf::Tensor* total;
+    TF_RETURN_IF_ERROR(c->allocate_output(0, message.shape(), &total));
+    const tf::TensorShape bytes({int64_t(size_ * rows.row_bytes())});
+    TF_RETURN_IF_ERROR(c->allocate_temp(tf::DT_INT8, bytes, &table));
+    rows.total = total->data(), rows.table = static_cast<char*>(table.data());
+    return absl::OkStatus();
+  }
+
+  std::string group_, key_;
+  int rank_, size_, delay_ms_;
+};
+
+REGISTER_OP("SyncNormGpuExchange")
+    .Attr("T: {float, double}")
+    .Attr("group: string")
+    .Attr("key: string")
+    .Attr("rank: int >= 0")
+    .Attr("size: int >= 1")
+    .Attr("delay_ms: int >= 0 = 0")
+    .Input("message: T")
+    .Input("fresh: resource")
+    .Output("total: T")
+    .SetIsStateful()
+    .SetShapeFn([](tf::shape_inference::InferenceContext* c) {
+      c->set_output(0, c->input(0));
+      return absl::OkStatus();
+    });
+REGISTER_KERNEL_BUILDER(Name("SyncNormGpuExchange").Device(tf::DEVICE_GPU).HostMemory("fresh"),
+                        Kernel);
+
+}  // namespace syncnorm::gpu_exchange
