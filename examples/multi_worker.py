@@ -50,12 +50,10 @@ def train(arguments: argparse.Namespace) -> None:
     if folder := arguments.checkpoints:
         os.makedirs(folder, exist_ok=True)
         callbacks += [
+            tf.keras.callbacks.CSVLogger(os.path.join(folder, "log.csv"), append=True),
             tf.keras.callbacks.ModelCheckpoint(os.path.join(folder, "epoch-{epoch}.keras")),
             tf.keras.callbacks.BackupAndRestore(os.path.join(folder, "backup")),
         ]
-        if chief:
-            log = os.path.join(folder, "log.csv")
-            callbacks.insert(0, tf.keras.callbacks.CSVLogger(log, append=True))
     model.fit(
         data.batch(size, drop_remainder=True),
         validation_data=tf.data.Dataset.from_tensor_slices(test).batch(size),

@@ -9,11 +9,12 @@ import pytest
 
 import tf_syncnorm as sn
 from tests import test_prepare as single
+from tests.advised import follow
 from tests.helpers import KERAS_3, assert_same_weights, keras, stock_batch_norm
 from tests.test_check import saying
 from tests.test_prepare import Y, assert_same_logs, data, network
 from tests.test_recalibrate import Gan, X, dataset, layers
-from tests.workers import checks, recalibrate
+from tests.workers import checks, feeding, recalibrate
 from tf_syncnorm._compat.weights import copies
 from tools import fork
 
@@ -68,6 +69,8 @@ def check_finds_the_need_for_prepare_and_weights_that_differ(world):
     assert saying("sn.prepare(model)", plain.findings if KERAS_3 else plain.advice)
     assert prepared.ok and not prepared.advice
     assert saying("different trainable weights", different.findings)
+    for report in for_a_loop, plain, different:
+        follow(report, model)
 
 
 def fit_starts_from_the_chiefs_weights_optimizer_and_epoch(world):
@@ -183,7 +186,9 @@ CHECKS = checks.named(
     workers_whose_variables_differ_are_refused,
 )
 RESUMES = {f"resumes_with_{job}": functools.partial(resumes, job) for job in JOBS}
-ONE_DEVICE_EACH = RESUMES | checks.named(recalibrate.the_tools_pool_the_data_of_workers)
+ONE_DEVICE_EACH = (
+    RESUMES | feeding.CHECKS | checks.named(recalibrate.the_tools_pool_the_data_of_workers)
+)
 
 
 def kill_and_resume(folder):

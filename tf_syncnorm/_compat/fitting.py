@@ -13,10 +13,18 @@ _OPTIMIZERS: Any = (keras.optimizers.Optimizer,)
 if not KERAS_3:
     _OPTIMIZERS += keras.optimizers.legacy.Optimizer, keras.mixed_precision.LossScaleOptimizer
 
-# Keras 2's own versions of these keep only the chief's files.
-UNAWARE_OF_WORKERS = (
-    (keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint) if KERAS_3 else ()
-)
+# The callbacks that would write their files on every worker. Keras 2's others know of the chief.
+_CHECKPOINTS = ("BackupAndRestore", "ModelCheckpoint", "OrbaxCheckpoint") if KERAS_3 else ()
+CHECKPOINTS_EVERYWHERE = tuple(getattr(keras.callbacks, name, ()) for name in _CHECKPOINTS)
+# With the attribute that holds the path.
+LOGS_EVERYWHERE = {keras.callbacks.CSVLogger: "filename"}
+if KERAS_3:
+    LOGS_EVERYWHERE[keras.callbacks.TensorBoard] = "log_dir"
+
+
+def is_validation(options: dict[str, Any]) -> bool:
+    """Whether these keywords of `evaluate` come from `fit`."""
+    return "_use_cached_eval_dataset" in options
 
 
 def list_that_calls(callback: Any) -> Any:
@@ -111,7 +119,7 @@ def _counters(model: Any) -> list[tf.Variable]:
 class QuietCallback(keras.callbacks.Callback):
     """Its batch hooks read no logs, so Keras 2 need not wait for them."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any = None) -> None:
         super().__init__()
         self.set_model(model)
         self._supports_tf_logs = True

@@ -19,7 +19,7 @@ from tf_syncnorm.model_tools.check import advice, agreement, cures, reach
 from tf_syncnorm.model_tools.check.reach import Prober, Reach
 from tf_syncnorm.model_tools.check.report import CheckReport, CheckRow
 from tf_syncnorm.model_tools.check.survey import Figures, Survey
-from tf_syncnorm.model_tools.shared import batches, tree, variables
+from tf_syncnorm.model_tools.shared import batches, order, tree, variables
 from tf_syncnorm.model_tools.shared.forward import Function, check_function
 
 
@@ -114,6 +114,8 @@ class _Check:
         job, found = self.job, self.found
         recalibrate = cures.recalibrate_call(found, data, self.forward)
         self.reached = {layer: self.probe(layer) for layer in self.reached}
+        if batches.is_dataset(data) and (fault := order.fault(job.strategy, data, "data")):
+            self.findings.append(fault)
         if data is not None and self.built:
             if self.findings or any(own.error for own in self.reached.values()):
                 self.advice += ["The data was not read. Mend the findings, and call `check` again."]

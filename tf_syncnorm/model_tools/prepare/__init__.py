@@ -22,9 +22,10 @@ def prepare(model: Any) -> Any:
     """Makes `fit`, `evaluate` and `predict` work under the strategy that holds `model`.
 
     On several workers, every `fit` then starts from the chief's weights, optimizer state and
-    epoch, and only the chief keeps checkpoints and backups. On any mirrored strategy, Keras 3's
-    optimizers accumulate, clip and scale gradients as on one device. With one replica, on a TPU
-    and under Horovod, nothing changes.
+    epoch, and only the chief keeps checkpoints, backups and logs. It sees each sample once an
+    epoch, or refuses data that the workers read in different orders. On any mirrored strategy,
+    Keras 3's optimizers accumulate, clip and scale gradients as on one device. With one replica,
+    on a TPU and under Horovod, nothing changes.
 
     Call it on every worker, before or after `compile`. Saved files hold no trace of it, so call
     it again on a model that you load.
@@ -49,10 +50,9 @@ def prepare(model: Any) -> Any:
     elif all(map(is_stock, (model.train_step, model.test_step))):
         # Each worker's metrics cover the whole batch, and Keras 2 would add them up in step logs.
         model.distribute_reduction_method = "first"
-    if workers:
-        vars(model)["fit"] = functools.update_wrapper(
-            functools.partial(chief.fit, model, model.fit), model.fit
-        )
+    for method in (chief.fit, chief.evaluate) if workers else ():
+        own = getattr(model, method.__name__)
+        vars(model)[method.__name__] = functools.wraps(own)(functools.partial(method, model, own))
     vars(model)[_MARK] = True
     return model
 

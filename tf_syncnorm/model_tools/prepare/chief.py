@@ -1,6 +1,9 @@
 """Starts each worker's `fit` from the chief's state, and leaves the files to the chief."""
 
+import contextlib
 import inspect
+import os
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +13,8 @@ import tensorflow as tf
 from tf_syncnorm._compat import fitting, keras
 from tf_syncnorm._compat.weights import copies, plain_variable
 from tf_syncnorm.backends.identity import digest
+from tf_syncnorm.model_tools.prepare import feeding
+from tf_syncnorm.model_tools.shared import order
 from tf_syncnorm.model_tools.shared.job import Job
 
 # The most 8-byte words in one message.
@@ -24,27 +29,52 @@ def fit(model: Any, own_fit: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     job = Job(model.distribute_strategy, "strategy", "fit")
 
     epoch = options.get("initial_epoch", 0)
-    if (first := _broadcast(job, [epoch])[0]) != epoch:
-        options["initial_epoch"] = int(first)
+    first, seed = _broadcast(job, [epoch, feeding.propose_seed()]).tolist()
+    if first != epoch:
+        options["initial_epoch"] = first
     fitting.forget_resuming(model)
 
     given: Any = options.get("callbacks")
     listed = isinstance(given, keras.callbacks.CallbackList)
     own = given.callbacks if listed else tf.nest.flatten(given or [])
-    callbacks: list[Any] = [_Build(model)]
-    for callback in own:
-        if 0 in job.ranks or not isinstance(callback, fitting.UNAWARE_OF_WORKERS):
-            callbacks.append(callback)
-        if isinstance(callback, keras.callbacks.BackupAndRestore):
-            callbacks.append(_Build(model))
-    callbacks.append(_Follow(model, job))
-    if not listed:
-        return own_fit(**options | {"callbacks": callbacks})
-    given.callbacks = callbacks
-    try:
+    with contextlib.ExitStack() as undo:
+        setting_up = undo.enter_context(contextlib.ExitStack())
+        setting_up.enter_context(feeding.in_one_order(model, options, seed))
+        callbacks: list[Any] = [
+            keras.callbacks.LambdaCallback(on_train_begin=lambda logs: setting_up.close()),
+            _Build(model),
+        ]
+        for callback in own:
+            if 0 in job.ranks or not isinstance(callback, fitting.CHECKPOINTS_EVERYWHERE):
+                callbacks.append(callback)
+            if isinstance(callback, keras.callbacks.BackupAndRestore):
+                callbacks.append(_Build(model))
+            if 0 not in job.ranks:
+                _discard_logs(callback, undo)
+        callbacks.append(_Follow(model, job))
+        if not listed:
+            return own_fit(**options | {"callbacks": callbacks})
+        undo.callback(setattr, given, "callbacks", own)
+        given.callbacks = callbacks
         return own_fit(**options)
-    finally:
-        given.callbacks = own
+
+
+def evaluate(model: Any, own_evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `own_evaluate`, the model's usual `evaluate`."""
+    if not fitting.is_validation(kwargs):
+        order.require(model.distribute_strategy, args[0] if args else kwargs.get("x"), "x")
+    return own_evaluate(*args, **kwargs)
+
+
+def _discard_logs(callback: Any, undo: contextlib.ExitStack) -> None:
+    """The callback still runs, since a subclass may call `predict`, which needs every worker."""
+    for kind, path in fitting.LOGS_EVERYWHERE.items():
+        if isinstance(callback, kind):
+            folder = undo.enter_context(tempfile.TemporaryDirectory())
+            undo.callback(setattr, callback, path, getattr(callback, path))
+            setattr(callback, path, os.path.join(folder, "log"))
+            if callback.model is not None:  # It is in a `CallbackList`, and has chosen its files.
+                callback.set_model(callback.model)
 
 
 def _positional(function: Callable[..., Any]) -> list[str]:

@@ -14,7 +14,7 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm._compat.weights import copies
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.shards import uses_batch
-from tf_syncnorm.model_tools.shared import batches, probing, tree, variables
+from tf_syncnorm.model_tools.shared import batches, order, probing, tree, variables
 from tf_syncnorm.model_tools.shared.forward import Forward, Function, check_function
 from tf_syncnorm.model_tools.shared.job import Job
 from tf_syncnorm.model_tools.shared.tally import Tally
@@ -59,7 +59,15 @@ def recalibrate(
             first process shows anything.
     """
     source = batches.Source(data, steps, batch_size, whole=forward is not None)
-    Recalibration(model, include, exclude, forward).run(source, check_verbose(verbose))
+    recalibration, verbose = Recalibration(model, include, exclude, forward), check_verbose(verbose)
+    check_order(model, source)
+    recalibration.run(source, verbose)
+
+
+def check_order(model: Layer, source: batches.Source) -> None:
+    """With `steps`, the batches are a sample of the data, which any order gives."""
+    if source.steps is None and batches.is_dataset(source.data):
+        order.require(compat.strategy_of(model), source.data, "data")
 
 
 def check_verbose(verbose: Any) -> int:
@@ -95,13 +103,16 @@ class Recalibration(Forward):
 
     def run(self, source: batches.Source, verbose: int) -> None:
         if self.layers:
-            _adopt(self.measure(Job(self.strategy, self._backend(), self.tool), source, verbose))
+            _adopt(self.measure(self.job(), source, verbose))
         else:
             warnings.warn(
                 f"'{self.model.name}' has no batch normalisation layer that is not frozen or left "
                 "out, so there is nothing to recalibrate.",
                 stacklevel=3,
             )
+
+    def job(self) -> Job:
+        return Job(self.strategy, self._backend(), self.tool)
 
     def _backend(self) -> str:
         """The one that reaches the processes that the layers synchronise with."""
@@ -115,12 +126,17 @@ class Recalibration(Forward):
         return min(named)
 
 
-def _adopt(tallies: list[Tally]) -> None:
+def reached(tallies: list[Tally]) -> list[Tally]:
     if not (seen := [tally for tally in tallies if tally.count.any()]):
         raise ValueError(
             "No element of `data` reached a batch normalisation layer: it is empty or wholly "
             "masked, or the model calls every such layer with `training=False`."
         )
+    return seen
+
+
+def _adopt(tallies: list[Tally]) -> None:
+    seen = reached(tallies)
     if spoilt := [tally.layer.name for tally in seen if not np.isfinite(tally.squares).all()]:
         raise ValueError(
             f"NaN or Inf reached {tree.some(spoilt)}, so nothing was changed. Check `data` and "
@@ -132,15 +148,18 @@ def _adopt(tallies: list[Tally]) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(variables.snapshot(variables.untrained(tally.layer for tally in seen)))
         for tally in seen:
-            _write(tally.layer, tally.mean, tally.squares / tally.count)
+            _write(tally)
         stack.pop_all()
 
 
-def _write(layer: Layer, mean: np.ndarray, variance: np.ndarray) -> None:
+def _write(tally: Tally) -> None:
+    """A channel that saw no value keeps its statistics."""
+    layer, mean, variance = tally.layer, tally.mean, tally.variance
     values = {"moving_mean": mean, "moving_variance": variance}
     if getattr(layer, "renorm", False):
         stddev = np.sqrt(variance + layer.epsilon)
         values |= {"moving_stddev": stddev, "renorm_mean": mean, "renorm_stddev": stddev}
     for name, value in values.items():
         for copy in copies(getattr(layer, name)):
-            copy.assign(value.reshape(copy.shape).astype(copy.dtype.as_numpy_dtype))
+            new = np.where(tally.count > 0, value, copy.numpy().ravel().astype("float64"))
+            copy.assign(new.reshape(copy.shape).astype(copy.dtype.as_numpy_dtype))

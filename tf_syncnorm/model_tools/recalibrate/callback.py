@@ -1,24 +1,40 @@
 """The callback that keeps the moving statistics true to the weights during `fit`."""
 
+import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tf_syncnorm._compat import fitting, keras
-from tf_syncnorm.model_tools.recalibrate import Patterns, Recalibration, check_verbose, chosen
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.model_tools.recalibrate import (
+    Patterns,
+    Recalibration,
+    check_order,
+    check_verbose,
+    chosen,
+    reached,
+)
 from tf_syncnorm.model_tools.shared import batches, tree, variables
 from tf_syncnorm.model_tools.shared.forward import Function, check_function
+from tf_syncnorm.model_tools.shared.job import Job
+from tf_syncnorm.model_tools.shared.tally import Tally
 
 _NO_READERS = ("History", "ProgbarLogger", "SwapEMAWeights")
 
 
-class Recalibrate(keras.callbacks.Callback):
+class Recalibrate(fitting.QuietCallback):
     """Runs `recalibrate` before each validation, and before other callbacks see an epoch's weights.
 
     Its place among the callbacks does not matter. It measures again whenever the weights are
     replaced, as by `SwapEMAWeights` or at the end of a `fit` with `use_ema`. The logs and the
     metrics stay as they are. Every worker or rank must have this callback.
+
+    It tries one batch of `data` before the first step, so that a mistake costs no epoch. If a
+    later pass fails, it warns, and training goes on with the moving averages. As in training, a
+    channel leaves out a batch in which it overflows.
 
     >>> model = keras.Sequential([keras.Input([1]), keras.layers.BatchNormalization()])
     >>> model.compile("sgd", "mse")
@@ -56,18 +72,18 @@ class Recalibrate(keras.callbacks.Callback):
         self._guard = keras.callbacks.LambdaCallback(
             on_epoch_end=self._refresh, on_train_end=self._refresh
         )
-        self._recalibration: Recalibration | None = None
+        self._recalibration: _Lenient | None = None
         self._measured: int | None = None
+        self._tried = False
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         self._recalibration = self._measured = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # A mistake in the arguments must not cost an epoch.
         check_function(self.model, self._forward)
-        if self.model.built:
-            chosen(tree.routes(self.model), self._include, self._exclude)
+        check_order(self.model, self._source)
+        self._tried = False
         # Any other callback may read the weights, or replace them.
         listed, guarded = fitting.list_that_calls(self), []
         for callback in (c for c in listed.callbacks if c is not self._guard):
@@ -77,20 +93,109 @@ class Recalibrate(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._measured = None
+        # With `forward`, only the model's parts are ever called, and so built.
+        parts = list(tree.routes(self.model))[1 if self._forward else 0 :]
+        if not self._tried and all(part.built for part in parts):
+            self._try()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch > 0 and not self._tried:  # The first step had to build the model.
+            self._try()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Unlike `on_test_begin`, this comes after any other callback's swap of the weights.
         if batch == 0:
             self._refresh()
 
+    def _try(self) -> None:
+        """Raises whatever is wrong with the data, and changes nothing."""
+        self._tried, recalibration = True, self._current()
+        if not recalibration.layers:
+            return
+        job = recalibration.job()
+        for steps in 1, self._source.steps:  # The first batch may only be wholly masked.
+            tallies = recalibration.measure(job, self._peek(steps), verbose=0)
+            if recalibration.overflowed or any(tally.count.any() for tally in tallies):
+                return
+        reached(tallies)
+
+    def _peek(self, steps: int | None) -> batches.Source:
+        """The first batches, which the first pass will still get."""
+        data = self._source.data
+        if isinstance(data, Iterator):
+            data, kept = itertools.tee(data)
+            self._source = self._source._replace(data=kept)
+        elif isinstance(data, keras.utils.Sequence):
+            # `fit` may be reading the same object, which its hooks would shuffle.
+            data = batches.in_order(data)
+        return self._source._replace(data=data, steps=steps)
+
+    def _current(self) -> "_Lenient":
+        """Another callback may freeze or thaw a layer at any time."""
+        found, known = tree.routes(self.model), self._recalibration
+        layers = chosen(found, self._include, self._exclude)
+        if known is None or (known.chosen, known.found) != (layers, found):
+            known = _Lenient(self.model, self._include, self._exclude, self._forward)
+        self._recalibration = known
+        return known
+
     def _refresh(self, *args: Any, **kwargs: Any) -> None:
         if (weights := variables.checksum(self.model)) == self._measured:
             return
-        # No statistics suit such weights, and an error would keep `EarlyStopping` from its best.
+        self._measured = weights
+        # No statistics suit such weights.
         if not all(np.isfinite(value).all() for value in variables.trained(self.model)):
             return
-        self._recalibration = self._recalibration or Recalibration(
-            self.model, self._include, self._exclude, self._forward
-        )
-        self._recalibration.run(self._source, self._verbose)
-        self._measured = weights
+        recalibration, notes = None, []
+        try:
+            recalibration = self._current()
+            recalibration.run(self._source, self._verbose)
+        except Exception as error:
+            if recalibration and recalibration.stranded:
+                raise
+            notes.append(f"failed, and kept the moving averages. {type(error).__name__}: {error}")
+        if recalibration and (names := tree.named(recalibration.found, recalibration.overflowed)):
+            notes.insert(0, f"left out the batches in which NaN or Inf reached {names}.")
+        if notes:
+            warnings.warn(f"`Recalibrate` {' It '.join(notes)}", stacklevel=2)
+
+
+class _Lenient(Recalibration):
+    """Leaves out the moments that are not finite, as the moving averages do in training.
+
+    Attributes:
+        chosen: The layers that it was asked for, whether built or not.
+        overflowed: The layers that had such moments in the last pass, in any process.
+        stranded: Whether the model failed in the middle of a step, in a job of several processes.
+            The others may then be waiting for its messages, so this one cannot train on.
+    """
+
+    def __init__(
+        self, model: Layer, include: Patterns, exclude: Patterns, function: Function | None
+    ) -> None:
+        super().__init__(model, include, exclude, function)
+        self.chosen = chosen(self.found, include, exclude)
+        self.overflowed: list[Layer] = []
+        self.stranded = False
+
+    def measure(self, job: Job, source: batches.Source, verbose: int) -> list[Tally]:
+        self.overflowed, self._several = [], job.processes > 1
+        self._left_out = np.zeros(len(self.layers))
+        tallies = super().measure(job, source, verbose)
+        self.overflowed = list(itertools.compress(self.layers, job.total(self._left_out, "skips")))
+        return tallies
+
+    def run_step(self, x: Any, counts: bool) -> Any:
+        self.stranded = self._several
+        replicas = super().run_step(x, counts)
+        self.stranded = False
+        return [
+            {index: [self._finite(index, own) for own in calls] for index, calls in found.items()}
+            for found in replicas
+        ]
+
+    def _finite(self, index: int, moments: Any) -> np.ndarray:
+        rows = np.reshape(moments, (4, -1))
+        finite = np.isfinite(rows).all(0)
+        self._left_out[index] += not finite.all()
+        return np.where(finite, rows, 0)

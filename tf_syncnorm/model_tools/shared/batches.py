@@ -44,7 +44,7 @@ class Source(NamedTuple):
                 f"`batch_size` is for arrays. A {type(data).__name__} comes in batches of its "
                 f"own, so leave it out. Received: batch_size={batch_size}"
             )
-        if _length(data) == tf.data.INFINITE_CARDINALITY and steps is None:
+        if length(data) == tf.data.INFINITE_CARDINALITY and steps is None:
             raise ValueError("`data` never ends: say how many batches to use. Received: steps=None")
 
     def read(self, model: Layer, job: Job, verbose: int) -> Iterator[tuple[Any, bool]]:
@@ -83,7 +83,7 @@ class Source(NamedTuple):
     def _own(self, model: Layer, strategy: tf.distribute.Strategy, verbose: int) -> Iterator[Any]:
         """This process's batches."""
         self.check()
-        data, count, distributed = self.data, _length(self.data), isinstance(self.data, _DATASETS)
+        data, count, distributed = self.data, length(self.data), isinstance(self.data, _DATASETS)
         if isinstance(data, keras.utils.Sequence):
             source = _epoch(data, count, self.steps)
         else:
@@ -133,8 +133,27 @@ def is_arrays(data: Any) -> bool:
     return isinstance(data, list | tuple | dict) or hasattr(data, "shape")
 
 
+def is_dataset(data: Any) -> bool:
+    return isinstance(data, _DATASETS)
+
+
+def samples(arrays: Any, count: int) -> Iterator[Any]:
+    """`count` samples from the first to the last."""
+    leaves = [a for a in tf.nest.flatten(_arrays(arrays)) if a is not None and len(a.shape)]
+    lengths = [leaf.shape[0] for leaf in leaves]
+    for place in np.linspace(0, 1, count) if all(lengths) else ():
+        rows = (np.array([int(place * (n - 1))]) for n in lengths)
+        yield list(map(_rows, leaves, rows))
+
+
+def in_order(data: Any) -> Iterator[Any]:
+    """The batches of a `PyDataset`, without its hooks."""
+    count = length(data)
+    return map(data.__getitem__, itertools.count() if count < 0 else range(count))
+
+
 def is_known_to_end(data: Any) -> bool:
-    return is_arrays(data) or _length(data) >= 0
+    return is_arrays(data) or length(data) >= 0
 
 
 def _share(batch: Any, strategy: tf.distribute.Strategy) -> Any:
@@ -163,7 +182,7 @@ def _preprocesses(model: Layer) -> bool:
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", 1) is not None
 
 
-def _length(data: Any) -> int:
+def length(data: Any) -> int:
     """The number of batches, in the terms of `tf.data.Dataset.cardinality`."""
     if isinstance(data, _DATASETS):
         return int(data.cardinality() if isinstance(data, tf.data.Dataset) else data.cardinality)

@@ -56,7 +56,7 @@ class Forward:
             for x, counts in source.read(self.model, job, verbose):
                 calls = [
                     (index, turn, np.asarray(moments))
-                    for replica in self._run(x, counts)
+                    for replica in self.run_step(x, counts)
                     for index, own in replica.items()
                     for turn, moments in enumerate(own)
                 ]
@@ -88,7 +88,8 @@ class Forward:
                 exits.callback(setattr, layer, "frozen_statistics", False)
                 layer.frozen_statistics = True
 
-    def _run(self, x: Any, counts: bool) -> Any:
+    def run_step(self, x: Any, counts: bool) -> Any:
+        """What `_step` returns, from a trace where there can be one."""
         if self.tpu:
             return self.traced(x, counts)
         if not self.eager:

@@ -1,0 +1,110 @@
+"""The private structure of a `tf.data` pipeline: its stages, their functions and their seeds."""
+
+import contextlib
+import random
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_syncnorm._compat import private
+
+Dataset: TypeAlias = tf.data.Dataset
+Seed = tuple[int | None, ...]
+UNSEEDED = (0, 0)
+
+# The ops that draw an order, by the start of their names, and where their two seeds come among
+# their inputs. `sample_from_datasets` draws from a `RandomDataset`.
+_SEEDS_AT = {"ShuffleDataset": 2, "ShuffleAndRepeatDataset": 2, "RandomDataset": 0}
+
+
+def undistributed(data: tf.distribute.DistributedDataset) -> Dataset | None:
+    """The dataset that the strategy splits. None if a function gave each worker its own."""
+    return getattr(data, "_original_dataset", None)
+
+
+def stages(dataset: Dataset) -> list[Dataset]:
+    dataset = getattr(dataset, "_impl", dataset)  # A reader of files wraps a pipeline.
+    return [dataset, *(stage for source in dataset._inputs() for stage in stages(source))]
+
+
+def sources(dataset: Dataset) -> list[Dataset]:
+    return [stage for stage in stages(dataset) if not stage._inputs()]
+
+
+def has_reader(dataset: Dataset) -> bool:
+    """Whether it reads records or lines from files, by which a strategy may split it."""
+    ops = (node.op for stage in stages(dataset) for body in _bodies(stage) for node in body)
+    return any(re.search("(Record|RecordIO|TextLine|SSTable|CSV)Dataset", op) for op in ops)
+
+
+def repeatable_parts(dataset: Dataset) -> list[Dataset]:
+    """`dataset`, or else what feeds its first stages that may draw random numbers, as to augment.
+
+    A generator may draw some too. It is kept, because it is what makes the order.
+    """
+
+    def draws(stage: Dataset) -> bool:
+        ops = [op for own in stage._functions() for op in own.function.graph.get_operations()]
+        generates = any(op.type == "GeneratorDataset" for op in ops)
+        return not generates and any(op.op_def.is_stateful for op in ops)
+
+    if not any(map(draws, stages(dataset))):
+        return [dataset]
+    return [part for source in dataset._inputs() for part in repeatable_parts(source)]
+
+
+def seeds(dataset: Dataset) -> list[Seed]:
+    """Those of each shuffle, also inside an `interleave`. None stands for a computed one."""
+    found: list[Seed] = []
+    for stage in stages(dataset):
+        if hasattr(stage, "_seed2"):
+            found.append((int(stage._seed), int(stage._seed2)))
+        for nodes in _bodies(stage):
+            constants = {node.name: node.attr["value"] for node in nodes if node.op == "Const"}
+            for node in nodes:
+                for at in (at for op, at in _SEEDS_AT.items() if node.op.startswith(op)):
+                    pair = (constants.get(name.split(":")[0]) for name in node.input[at : at + 2])
+                    found.append(tuple(x and int(tf.make_ndarray(x.tensor)) for x in pair))
+    return found
+
+
+def races(dataset: Dataset) -> bool:
+    """Whether the user has let parallel calls hand on their elements as they finish."""
+    asked = []
+    for stage in stages(dataset):
+        bodies = _bodies(stage)
+        if hasattr(stage, "_cycle_length") and hasattr(stage, "_num_parallel_calls"):
+            # A parallel `interleave` keeps the argument only in its op.
+            ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+            with contextlib.suppress(tf.errors.OpError):  # Not every input can be serialised.
+                graph = stage._as_serialized_graph(external_state_policy=ignore)
+                bodies.append(tf.compat.v1.GraphDef.FromString(graph.numpy()).node)
+        nodes = (node for body in bodies for node in body if "deterministic" in node.attr)
+        asked += [node.attr["deterministic"].s.decode() for node in nodes]
+        asked.append(getattr(stage, "_deterministic", None))
+    return "false" in asked or dataset.options().deterministic is False
+
+
+def _bodies(stage: Dataset) -> list[Any]:
+    """The nodes of each function that `stage` runs, at any depth."""
+    graphs = [own.function.graph.as_graph_def() for own in stage._functions()]
+    inner = [function.node_def for graph in graphs for function in graph.library.function]
+    return [graph.node for graph in graphs] + inner
+
+
+def global_seed() -> int | None:
+    return private.eager_context()._seed
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """As `tf.random.set_seed` for the pipelines made meanwhile, but the user's seeds go on."""
+    context = private.eager_context()
+    before = context._seed, getattr(context, "_rng", None)
+    context._seed, context._rng = seed, random.Random(seed)
+    try:
+        yield
+    finally:
+        context._seed, context._rng = before

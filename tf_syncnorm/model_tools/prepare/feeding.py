@@ -1,0 +1,107 @@
+"""Makes every worker's `fit` read its data in the same order, or refuses. See `shared.order`."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_syncnorm._compat import KERAS_3, datasets, keras
+from tf_syncnorm.model_tools.shared import batches, order
+
+
+def propose_seed() -> int:
+    """The chief's counts. A run that the user has seeded stays repeatable."""
+    seed = datasets.global_seed()
+    return random.getrandbits(31) if seed is None else seed
+
+
+@contextlib.contextmanager
+def in_one_order(model: Any, options: dict[str, Any], seed: int) -> Iterator[None]:
+    """Changes the `options` of `fit`. Leave it when Keras has made its pipeline, before a step."""
+    # Some of the data is read ahead and thrown away, here and by Keras 3. How much is a matter of
+    # timing, so a generator would leave each worker at another place in the random numbers.
+    with _keeping_random_state():
+        for name, steps in ("x", "steps_per_epoch"), ("validation_data", "validation_steps"):
+            data = options.get(name)
+            if not options.get(steps):
+                _refuse_short_epochs(data, name, steps)
+            if isinstance(data, keras.utils.Sequence) and batches.length(data) >= 0:
+                options[name] = data = _Seeded(data, seed)
+                data.rehearse()
+            order.require(model.distribute_strategy, data, name)
+        if isinstance(x := options.get("x"), _Seeded) and options.get("shuffle", True):
+            # With `steps_per_epoch`, Keras 3 reads on across the end of an epoch.
+            x.shuffle(each_epoch=not (KERAS_3 and options.get("steps_per_epoch")))
+            options["shuffle"] = False
+        # Before 3.16, Keras shuffles arrays with TensorFlow's global seed, or else by chance.
+        with datasets.seeded(seed) if batches.is_arrays(x) else contextlib.nullcontext():
+            yield
+
+
+def _refuse_short_epochs(data: Any, name: str, steps: str) -> None:
+    """A strategy makes a step of each worker's part of a batch, and Keras counts the batches."""
+    if not isinstance(data, tf.data.Dataset) or batches.length(data) < 0:
+        return
+    policy = data.options().experimental_distribute.auto_shard_policy
+    if policy == tf.data.experimental.AutoShardPolicy.OFF:
+        raise ValueError(
+            f"`{name}` has `AutoShardPolicy.OFF`, so each of its batches lasts for as many steps "
+            "as there are workers, and Keras would end the epoch when only a part has been read. "
+            f"Let the strategy shard it, or repeat it and pass `{steps}`. Received: {steps}=None"
+        )
+
+
+class _Seeded(keras.utils.Sequence):
+    """A `PyDataset` whose batches come in the same order on every worker.
+
+    The user's class may shuffle its samples between epochs, as a rule with Python's or NumPy's
+    global generator. So both have the workers' common seed while its hooks run.
+    """
+
+    def __init__(self, data: Any, seed: int) -> None:
+        names = ("workers", "use_multiprocessing", "max_queue_size") if KERAS_3 else ()
+        super().__init__(**{name: getattr(data, name) for name in names})
+        self.data, self.random = data, random.Random(seed)
+        self.order: list[int] | None = None
+        self.reshuffles = False
+
+    def __len__(self) -> int:
+        return batches.length(self.data)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.data[index if self.order is None else self.order[index]]
+
+    def rehearse(self) -> None:
+        """Passes an epoch, so that hooks which shuffle in another way show before the first."""
+        self.on_epoch_begin()
+        self.on_epoch_end()
+
+    def shuffle(self, each_epoch: bool = True) -> None:
+        self.order, self.reshuffles = self.random.sample(range(len(self)), len(self)), each_epoch
+
+    def on_epoch_begin(self) -> None:
+        self._run_hook("on_epoch_begin")
+
+    def on_epoch_end(self) -> None:
+        self._run_hook("on_epoch_end")
+        if self.reshuffles:
+            self.shuffle()
+
+    def _run_hook(self, name: str) -> None:
+        with _keeping_random_state():
+            random.seed(seed := self.random.getrandbits(32))
+            np.random.seed(seed)
+            getattr(self.data, name, lambda: None)()
+
+
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

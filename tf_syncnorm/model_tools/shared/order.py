@@ -1,0 +1,131 @@
+"""Finds out whether the workers of a strategy read their data in the same order.
+
+Every worker reads each batch and keeps its own rows, or reads the list of files and keeps its own
+files. If their orders differ, some samples are used twice and others never, and nothing fails.
+"""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_syncnorm._compat import datasets, keras
+from tf_syncnorm.backends.identity import digest
+from tf_syncnorm.backends.strategy import spans_processes
+from tf_syncnorm.model_tools.shared import batches
+from tf_syncnorm.model_tools.shared.job import Job
+
+# How many elements the workers compare, and how many values of each.
+_ELEMENTS, _VALUES = 8, 4096
+_Policy = tf.data.experimental.AutoShardPolicy
+
+
+def fault(strategy: tf.distribute.Strategy, data: Any, argument: str) -> str | None:
+    """Why the workers cannot share `data`, and the cure. All must ask, and get the same answer."""
+    if isinstance(data, tf.distribute.DistributedDataset):
+        data = datasets.undistributed(data)
+    if data is None or strategy.num_replicas_in_sync == 1 or not spans_processes(strategy):
+        return None
+    cause = _cause(Job(strategy, "strategy", "the comparison of the data"), data)
+    return cause and (
+        f"Each worker keeps its own part of `{argument}`, so all must read it in the same order, "
+        f"or some samples are used twice and others never. But {cause}. Or give each worker "
+        "samples of its own, with `strategy.distribute_datasets_from_function`."
+    )
+
+
+def require(strategy: tf.distribute.Strategy, data: Any, argument: str) -> None:
+    if why := fault(strategy, data, argument):
+        raise ValueError(why)
+
+
+def _cause(job: Job, data: Any) -> str | None:
+    parts: list[Iterable[Any]]
+    if isinstance(data, tf.data.Dataset):
+        policy = data.options().experimental_distribute.auto_shard_policy
+        if policy in (_Policy.OFF, _Policy.HINT):  # The user has said how to shard it.
+            return None
+        if policy != _Policy.DATA and _is_split_by_files(job.strategy, data):
+            parts = datasets.sources(data)  # TensorFlow takes its files before any shuffle.
+        elif cause := _in_pipeline(job, data):
+            return cause
+        else:
+            parts = datasets.repeatable_parts(data)
+    elif batches.is_arrays(data):
+        parts = [batches.samples(data, _ELEMENTS)]
+    elif isinstance(data, keras.utils.Sequence):
+        parts = [batches.in_order(data)]
+    elif isinstance(data, Iterator):
+        return (
+            "a generator can be read only once, and Keras reads ahead by chance. Pass a "
+            "`PyDataset`, or use `tf.data.Dataset.from_generator`"
+        )
+    else:
+        parts = [data] if isinstance(data, Iterable) else []
+    marks = list(map(_marks, parts))
+    layout = digest(batches.length(data), *(own.shape for own in marks))
+    if job.agrees(layout, "layout") and all(_same_samples(job, own) for own in marks if own.size):
+        return None
+    return (
+        "the workers' first samples, or their numbers of samples, differ. Make it from the same "
+        "data with the same seeds on every worker"
+    )
+
+
+def _is_split_by_files(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> bool:
+    """Only a trial can tell. It logs an error if it fails, so the plain cases are spared it."""
+    if not datasets.has_reader(dataset):
+        return False
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = _Policy.FILE
+    try:
+        strategy.experimental_distribute_dataset(dataset.with_options(options))
+    except tf.errors.NotFoundError:
+        return False
+    return True
+
+
+def _in_pipeline(job: Job, dataset: tf.data.Dataset) -> str | None:
+    """These faults need not show in the first elements."""
+    seeds = datasets.seeds(dataset)
+    own = [digest(repr(seeds)), datasets.UNSEEDED in seeds, datasets.races(dataset)]
+    digests, unseeded, races = np.rint(job.gather(own, "seeds")).T
+    if unseeded.any() or len(set(digests)) > 1:
+        return (
+            "it is shuffled with no seed, or with different ones. Pass the same `seed` on every "
+            "worker to `shuffle`, and to whatever else shuffles it, such as `list_files`"
+        )
+    return "it has `deterministic=False`. Leave that out" if races.any() else None
+
+
+def _marks(elements: Iterable[Any]) -> np.ndarray:
+    """[element, array in it]: a number for each array of the first elements."""
+    rows = [
+        list(map(_mark, tf.nest.flatten(element, expand_composites=True)))
+        for element in itertools.islice(elements, _ELEMENTS)
+    ]
+    return np.array(list(zip(*rows, strict=False)), "float64").T
+
+
+def _mark(array: Any) -> float:
+    if tf.is_tensor(array) and array.dtype in (tf.variant, tf.resource):
+        return 0.0
+    values = np.ravel(array.toarray() if hasattr(array, "toarray") else array)
+    values = values[:: values.size // _VALUES + 1]
+    if values.dtype.kind == "f":  # Machines may round differently, which a checksum would show.
+        weights = np.random.default_rng(0).normal(size=values.size)
+        return float(np.where(np.isfinite(values), values, 0) @ weights)
+    # The same files may lie in another folder on each machine.
+    names = [str(value).rpartition("/")[2] for value in values.tolist()]
+    return zlib.crc32(repr(names).encode())
+
+
+def _same_samples(job: Job, marks: np.ndarray) -> bool:
+    """Each worker may augment the inputs in its own way, if the targets show the order."""
+    everyones = job.gather(marks.ravel(), "samples").reshape(-1, *marks.shape)
+    same = np.isclose(everyones, everyones[0], rtol=1e-4, atol=0).all((0, 1))
+    varies = (everyones[0] != everyones[0, 0]).any(0)
+    return bool(same.all() or (same & varies).any())
