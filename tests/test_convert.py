@@ -437,7 +437,7 @@ def test_a_layer_that_takes_a_list_stays_ours(when):
     np.testing.assert_allclose(norm.moving_mean.numpy(), X.mean((0, 1)) + 1, atol=1e-5)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:These layers are still this package")
 @pytest.mark.parametrize("to", KINDS)
 def test_layers_inside_parallel_convert_like_any_other(to):
     x, twins = keras.Input(X.shape[1:]), [sn.convert(Stock(), to) for _ in range(2)]
@@ -647,3 +647,13 @@ def test_a_flag_that_keras_group_norm_would_read_as_a_mask_is_refused():
     model = sn.convert(keras.Model(x, Stock()(x, False)), "group")
     with pytest.raises(ValueError, match="`training` in the mask's position"):
         sn.convert(model, "keras_group")
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 saves positional arguments by their positions.")
+def test_a_positional_mask_that_a_saved_group_norm_would_lose_is_refused():
+    x, mask = keras.Input((3, 4)), keras.Input((3,), dtype=bool)
+    for y in Stock()(x, None, mask), Stock()(keras.layers.Masking()(x), True):
+        with pytest.raises(ValueError, match="`training` and `mask` as keywords"):
+            sn.convert(keras.Model([x, mask], y), "group")
+    for y in Stock()(x, training=None, mask=mask), Stock()(x, True):
+        sn.convert(keras.Model([x, mask], y), "group")

@@ -16,9 +16,10 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import oracle, with_room
+from tests.advised import follow
 from tests.cases import assert_close, cases, find, step
 from tests.helpers import keras
-from tests.test_check import follow, lag_of, saying, spread_of, states
+from tests.test_check import lag_of, saying, spread_of, states
 from tests.test_recalibrate import Stock, Sync, X, chain
 from tf_syncnorm._compat.weights import copies
 
@@ -333,6 +334,7 @@ def check_reports_each_layers_reach_and_figures(world):
     wanted = spread_of(batches), lag_of(np.concatenate(tf.nest.flatten(batches)))
     np.testing.assert_allclose([report.layers[0].spread, report.layers[0].lag], wanted, 1e-4)
     assert mended.ok, mended
+    follow(report, model, X[:8])
     assert list(states(mended).values())[::2] == [everyone] * 2
 
 
@@ -357,6 +359,8 @@ def check_tells_every_rank_what_one_has_wrong(world):
     assert [row.agree for row in spoilt.layers] == [True, False, False]
     assert f"of b_of_{world.rank} have" in saying("drifted apart", spoilt.findings)
     assert f"of c_of_{world.rank} are" in saying("not finite", spoilt.findings)
+    follow(saying("not finite", spoilt.findings), model, X[:8])
+    assert sn.check(model).ok
 
 
 CHECK = named(

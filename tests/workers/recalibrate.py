@@ -56,6 +56,14 @@ def the_tools_pool_the_data_of_horovod_ranks(world):
     model = averaged_model(hvd_keras.DistributedOptimizer)
     assert_the_callback_measures(model, dataset(X[20 * rank :][:20], 4), X[:40], saves=rank == 0)
 
+    def failing():
+        yield X
+        yield X * (1 // rank)
+
+    with pytest.warns(UserWarning, match="Another rank failed" if rank else "ZeroDivisionError"):
+        history = model.fit(X, X, epochs=2, callbacks=[sn.Recalibrate(failing(), 1)], verbose=0)
+    assert history.epoch == [0, 1]
+
 
 def the_tools_pool_the_data_of_workers(world):
     rank, strategy = world.rank, world.strategy

@@ -1,5 +1,6 @@
 """How a batch norm that is not ours gets its statistics: Keras's, Horovod's, or a subclass."""
 
+import inspect
 from typing import Any
 
 import tensorflow as tf
@@ -21,7 +22,10 @@ def gets_mask(layer: Layer) -> bool:
     """Whether a functional model hands `layer` a mask."""
 
     def masks(node: Any) -> list[Any]:
-        given = (node.arguments.kwargs if KERAS_3 else node.call_kwargs).get("mask")
+        args = node.arguments.args if KERAS_3 else node.call_args
+        kwargs = node.arguments.kwargs if KERAS_3 else node.call_kwargs
+        by_position = dict(zip(inspect.signature(layer.call).parameters, args, strict=False))
+        given = (by_position | kwargs).get("mask")
         inputs = tf.nest.flatten(node.input_tensors)
         return [*tf.nest.flatten(given), *(getattr(x, "_keras_mask", None) for x in inputs)]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import derived, graphs, in_place, keras, saving, stock_moments
+from tf_syncnorm._compat import KERAS_3, derived, graphs, in_place, keras, saving, stock_moments
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer
@@ -52,6 +52,8 @@ def make(layer: Layer, to: str, options: Options) -> Change:
     change = as_saved(layer, to, options)
     if to in ("sync", "batch"):
         _check_masks(layer, change.new)
+    elif to == "group":
+        _check_positions(layer)
     return change
 
 
@@ -207,6 +209,17 @@ def _check_masks(layer: Layer, new: Layer) -> None:
         )
     if not ours and vars(layer).get("fused", False) is not False:
         new._ignored_masks = True
+
+
+def _check_positions(layer: Layer) -> None:
+    """Keras 2 saves a positional argument under its name in `call`, where group norm differs."""
+    by_position = any(len(step.args) > 1 for step in graphs.calls(layer))
+    if by_position and not KERAS_3 and stock_moments.gets_mask(layer):
+        raise ValueError(
+            "The layer has a mask, and a functional model passes it `training` by position. A "
+            "saved or cloned group norm would take that for the mask. Pass `training` and `mask` "
+            "as keywords, or name the layer in `exclude`."
+        )
 
 
 def _check_swap(layer: Layer) -> None:
