@@ -2,7 +2,8 @@
 
 import pickle
 import random
-from collections import Counter
+import warnings
+from collections import Counter, OrderedDict
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests.helpers import KERAS_3, assert_same_weights, copies, keras, trained
 from tests.others import Block, Named, Net, hub_backbone
+from tests.random_graphs import SEEDS, Graphs, shuffle
 from tf_syncnorm._compat import graphs
 
 layers, applications = keras.layers, keras.applications
@@ -20,17 +22,6 @@ X = np.random.default_rng(0).normal(size=(4, 3, 4)).astype("f4")
 X[0, 1:] = X[2, 2] = 0
 
 pytestmark = pytest.mark.filterwarnings("error:These parts are not fully fused")
-
-
-def shuffle(model, seed=0):
-    """Gives each weight values of its own, so that a swap shows."""
-    rng = np.random.default_rng(seed)
-    for w in model.weights:
-        spread = np.prod(w.shape[:-1]) ** -0.5
-        kernel = len(w.shape) > 1
-        value = rng.normal(0, spread, w.shape) if kernel else rng.uniform(0.5, 1.5, w.shape)
-        w.assign(tf.cast(value, w.dtype))
-    return model
 
 
 def graph(function, shape=X.shape[1:], **options):
@@ -50,12 +41,13 @@ def steps_left(model):
 
 def observe(model, x, training):
     """Outputs, masks, losses, gradients and new weights. The model keeps its old ones."""
-    before, x = model.get_weights(), tf.constant(x)
+    before, x = model.get_weights(), tf.nest.map_structure(tf.constant, x)
     with tf.GradientTape() as tape:
         tape.watch(x)
         ys = tf.nest.flatten(model(x, training=training))
         loss = sum(tf.reduce_sum(tf.sin(tf.cast(y, "float32"))) for y in ys) + sum(model.losses)
-    found = [*ys, loss, *tape.gradient(loss, [x, *model.trainable_weights]), *model.get_weights()]
+    gradients = tape.gradient(loss, [*tf.nest.flatten(x), *model.trainable_weights])
+    found = [*ys, loss, *gradients, *model.get_weights()]
     model.set_weights(before)
     masks = [getattr(y, "_keras_mask", None) for y in ys]
     return [None if value is None else np.asarray(value) for value in (*found, *masks)]
@@ -98,6 +90,11 @@ def uneven_branches(x):
     return layers.Concatenate()([b, a])
 
 
+def weightless_beside_weighted(x):
+    a = ReLU()(Add()([x, sn.GroupNormalization(2, center=False, scale=False)(Dense(4)(x))]))
+    return layers.Concatenate()([layers.Dropout(0.0)(sn.GroupNormalization(2)(x)), a])
+
+
 def stack(*first):
     return keras.Sequential([*first, Dense(4), Sync(), layers.LeakyReLU(0.1), Dense(4)])
 
@@ -114,6 +111,11 @@ def shared(x, first, second):
 def reused_activation(x):
     leaky = layers.LeakyReLU(0.1)
     return leaky(Dense(4)(leaky(Sync()(leaky(Sync()(x))))))
+
+
+def ordered_backbone(x):
+    ys = graph(lambda x: OrderedDict(low=residual(x), high=residual(Dense(4)(x))))(x)
+    return [Dense(1)(ys["low"]), Dense(2)(ys["high"])]
 
 
 def masked(x):
@@ -139,6 +141,7 @@ GRAPHS = {
     "add_alone": (lambda x: Add()([Sync()(x), x]), 0),
     "two_norms": (lambda x: ReLU()(Add()([Sync()(Dense(4)(x)), Sync()(Dense(4)(x))])), 0),
     "uneven_branches": (uneven_branches, 0),
+    "weightless_group_norm": (weightless_beside_weighted, 0),
     "sequential": (lambda x: stack(keras.Input(X.shape[1:]))(x), 0),
     "nested": (lambda x: twice(graph(lambda x: residual(stack()(x))), x), 0),
     "shared_norm": (lambda x: shared(x, ReLU(), ReLU()), 0),
@@ -146,6 +149,9 @@ GRAPHS = {
     "named_outputs": (lambda x: {"a": residual(x), "b": layers.ELU()(Sync()(x))}, 0),
 }
 LIMITS = {
+    "ordered_dict": (ordered_backbone, 0),
+    "list_of_one": (lambda x: ReLU()(Add()([x, Sync()([Dense(4)(x)])[0]])), 0),
+    "shared_last_layer": (lambda x: (relu := ReLU())(Sync()(relu(x))), 1),
     "gelu": (lambda x: layers.Activation("gelu")(Sync()(x)), 0),
     "softmax": (lambda x: layers.Softmax(axis=1)(Sync()(x)), 0),
     "threshold": (lambda x: ReLU(2, 0.1, 0.5)(Sync()(x)), 0),
@@ -240,19 +246,22 @@ def random_graph(x, rng):
     return rng.sample(values[1:], 3)
 
 
-@pytest.mark.filterwarnings("ignore:These parts are not fully fused")
-def test_random_graphs_keep_their_order_and_their_outputs():
+def test_random_graphs_keep_their_outputs_gradients_names_and_order():
+    warnings.filterwarnings("ignore", "These parts are not fully fused")
     counts = Counter()
-    for seed in range(8):
-        model = graph(lambda x, seed=seed: random_graph(x, random.Random(seed)))
-        assert graphs.layer_order(graphs.nodes(model), model.outputs, Counter()) == [
-            layer for layer in model.layers if not isinstance(layer, layers.InputLayer)
+    for seed in range(SEEDS):
+        model, x = Graphs(seed).model_and_input()
+        order = graphs.layer_order(graphs.nodes(model), model.outputs, Counter())
+        assert [own for own in order if isinstance(own, layers.Layer)] == [
+            own for own in model.layers if not isinstance(own, layers.InputLayer)
         ]
         fused = sn.fuse(model)
+        assert fused.output_names == model.output_names, seed
         assert_shared(model, fused)
-        np.testing.assert_allclose(fused(X), model(X), rtol=1e-5, atol=1e-5)
+        tf.nest.assert_same_structure(fused(x), model(x))
+        assert_alike(model, fused, x, tolerance=2e-4)
         counts.update(before=steps_left(model), after=steps_left(fused))
-    assert counts["after"] < counts["before"] / 2
+    assert counts["after"] < counts["before"] * 0.6, counts
 
 
 def test_a_model_whose_order_no_padding_restores_is_left_with_a_warning():
@@ -274,6 +283,17 @@ def test_a_sequential_model_stays_one(start, tmp_path):
     assert_alike(model, fused, X[:3])
     assert_files_go_both_ways(model, fused, tmp_path / "model.weights.h5")
     np.testing.assert_allclose(reloaded(fused, tmp_path / "model.keras")(X), model(X), atol=1e-5)
+
+
+def test_the_output_of_a_sequential_model_keeps_its_name():
+    model = keras.Sequential([keras.Input([4]), Sync(), ReLU(name="out")])
+    fused = sn.fuse(model)
+    assert (steps_left(fused), fused.layers[-1].name) == (0, "out")
+
+
+def test_dropout_still_follows_the_training_flag():
+    fused = sn.fuse(graph(lambda x: layers.Dropout(0.5)(layers.ELU()(Sync()(x)))))
+    assert np.all(fused(X)) and not np.all(fused(X, training=True))
 
 
 def test_inputs_keep_their_names_and_structure():
@@ -311,6 +331,30 @@ def test_dtypes_stay_whatever_the_policy_is_by_then():
     assert_alike(half, fused, tolerance=2e-2)
 
 
+@pytest.mark.parametrize("changed", ["original", "fused"])
+def test_a_setting_of_either_model_holds_for_both(changed):
+    model = graph(lambda x: residual(stack()(x)))
+    fused = sn.fuse(model)
+    either, before = model if changed == "original" else fused, model.get_weights()
+    either.trainable = False
+    for own in (model, fused):
+        own(X, training=True)
+        assert not own.trainable_weights
+    np.testing.assert_equal(model.get_weights(), before)
+    either.trainable = True
+    (norm,) = (layer for layer in either.layers if isinstance(layer, Sync))
+    norm.momentum, norm.epsilon = 0.5, 0.25
+    assert_shared(model, fused)
+    assert_alike(model, fused)
+
+
+def test_the_fused_model_has_the_strategy_of_the_original(mirrored):
+    with mirrored(2).scope():
+        model = graph(lambda x: residual(x, lambda: sn.GroupNormalization(2)))
+    assert sn.fuse(model).distribute_strategy is mirrored(2)
+    assert sn.fuse(graph(residual)).distribute_strategy.num_replicas_in_sync == 1
+
+
 def test_it_trains_on_two_replicas_as_the_original_does_on_one(mirrored):
     def network(x):
         return layers.GlobalAveragePooling2D()(Dense(1)(residual(Dense(4)(x))))
@@ -337,6 +381,8 @@ def test_the_original_can_still_become_a_stock_model():
     fused, y = sn.fuse(model), model(X)
     for other in (sn.convert(model, "batch"), fused):
         np.testing.assert_allclose(other(X), y, atol=1e-6)
+    model.trainable = False
+    assert_alike(model, fused)
 
 
 class Backbone(keras.Model):

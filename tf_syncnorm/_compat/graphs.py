@@ -20,6 +20,12 @@ class Node(NamedTuple):
     outputs: list[Any]
 
 
+# Keras 3 goes through an `OrderedDict` in its own order, where `tf.nest` sorts the keys. The
+# outputs of a node are in Keras's order, so whatever is paired with them must be too.
+_nest = keras.tree if KERAS_3 else tf.nest
+flatten, map_tensors = _nest.flatten, _nest.map_structure
+
+
 def _graph(model: Layer) -> Any:
     inner = model._functional if KERAS_3 and isinstance(model, keras.Sequential) else model
     return inner if getattr(inner, "_nodes_by_depth", None) else None
@@ -42,7 +48,7 @@ def calls(layer: Layer) -> list[Node]:
 
 
 def _read(node: Any) -> Node:
-    outputs = tf.nest.flatten(node.outputs)
+    outputs = flatten(node.outputs)
     if KERAS_3:
         given = node.arguments
         return Node(node.operation, given.args, given.kwargs, node.input_tensors, outputs)
@@ -99,14 +105,27 @@ def identity(name: str, dtype: Any) -> Layer:
     return keras.layers.Identity(**options) if KERAS_3 else keras.layers.Activation(None, **options)
 
 
-def sequential_like(model: Layer, layers: list[Layer]) -> Layer:
+def is_identity(layer: Any) -> bool:
+    if type(layer) is keras.layers.Activation:
+        return layer.activation is keras.activations.linear
+    return type(layer) is keras.layers.Identity
+
+
+def is_ragged(x: Any) -> bool:
+    """Whether a symbolic tensor stands for a ragged one."""
+    spec = getattr(x, "type_spec", None)
+    return getattr(x, "ragged", False) or isinstance(spec, tf.RaggedTensorSpec)
+
+
+def sequential_like(model: Layer, layers: list[Layer], name: str) -> Layer:
     x, _ = ends(model)
     if KERAS_3 or model._has_explicit_input_shape:
-        return keras.Sequential([*map(new_input, tf.nest.flatten(x)), *layers], name=model.name)
-    # Without an `Input`, Keras 2's model goes on to accept other shapes.
-    new = keras.Sequential(layers, name=model.name)
-    new._build_graph_network_for_inferred_shape(x.shape, x.dtype)
-    new.built = True
+        new = keras.Sequential([*map(new_input, flatten(x)), *layers], name=name)
+    else:  # Without an `Input`, Keras 2's model goes on to accept other shapes.
+        new = keras.Sequential(layers, name=name)
+        new._build_graph_network_for_inferred_shape(x.shape, x.dtype)
+        new.built = True
+    copy_settings(model, new)
     return new
 
 

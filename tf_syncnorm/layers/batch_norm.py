@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import KERAS_3, checkpoints, keras, stack, toolkit
+from tf_syncnorm._compat import KERAS_3, checkpoints, keras, stack, toolkit, twins
 from tf_syncnorm._compat.masks import keeping_masks
 from tf_syncnorm._compat.stock import (
     MOMENTUM_IS_A_WEIGHT,
@@ -36,7 +36,7 @@ _NOT_IMPLEMENTED = {
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
-class BatchNormalization(keras.layers.BatchNormalization, epilogue.Epilogue):
+class BatchNormalization(twins.InStep, keras.layers.BatchNormalization, epilogue.Epilogue):
     """Batch normalisation with the statistics of all replicas.
 
     N replicas give what one device gives on the whole batch: outputs, gradients and moving

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, toolkit, tracing
+from tf_syncnorm._compat import KERAS_3, keras, toolkit, tracing, twins
 from tf_syncnorm._compat.masks import as_stock_group_norm_reads, keeping_masks, propagated
 from tf_syncnorm._compat.stock import NO_AUTOCAST, WEIGHTED_MASKS
 from tf_syncnorm.core import passes, stock_form
@@ -19,7 +19,7 @@ _CONVERTED = ("_stock_masks", "_fit")
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
-class GroupNormalization(keras.layers.GroupNormalization, epilogue.Epilogue):
+class GroupNormalization(twins.InStep, keras.layers.GroupNormalization, epilogue.Epilogue):
     """Normalises each sample on its own, over groups of channels.
 
     The result depends on neither the batch size nor the number of replicas, so the layer runs

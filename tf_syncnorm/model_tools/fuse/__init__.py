@@ -6,17 +6,17 @@ from collections import defaultdict
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import graphs, in_place, keras
-from tf_syncnorm._compat.models import Layer, is_stock
-from tf_syncnorm.model_tools.fuse import masks, rebuild, units
+from tf_syncnorm._compat import graphs, twins
+from tf_syncnorm._compat.models import Layer, is_stock, strategy_of
+from tf_syncnorm.model_tools.fuse import rebuild, units
 from tf_syncnorm.model_tools.fuse.units import Unit
-from tf_syncnorm.model_tools.shared import tree
+from tf_syncnorm.model_tools.shared import masks, rewiring, tree
 from tf_syncnorm.model_tools.shared.tree import OURS
 
 # A subclass with one of these would compute or train differently as a plain model.
 _BEHAVIOUR = (
-    *("__call__", "call", "compute_mask", "compute_loss", "compute_metrics"),
-    *("fit", "evaluate", "predict", "train_step", "test_step", "predict_step"),
+    *rewiring.INFERENCE,
+    *("compute_loss", "compute_metrics", "fit", "evaluate", "train_step", "test_step"),
 )
 _SHORTCUT_COMES_LATER = (
     "with its shortcut it would change places in weights files, unless the shortcut is the first "
@@ -28,7 +28,9 @@ def fuse(model: Layer) -> Layer:
     """A new model whose norm layers have taken in the `Add` and the activation after them.
 
     It shares the weights of `model`, which stays usable, and gives the same outputs and
-    gradients. Either model loads the other's weights files. The new model is not compiled.
+    gradients. Freezing or converting a norm layer of one model does the same to the other's.
+    Either model loads the other's weights files. The new model has the strategy of `model`, and
+    is not compiled.
     On Keras 3, a `tf.train.Checkpoint` counts weightless layers too, so it fits only the kind
     of model that wrote it: save and restore `model`, and the new one follows.
 
@@ -65,7 +67,8 @@ def fuse(model: Layer) -> Layer:
             "fuse: call `sn.convert` on it first."
         )
     fusion = _Fusion(model, found)
-    fused = fusion.of(model) or rebuild.rebuild(model, [], {}) or model
+    with _strategy(model).scope():  # `fit` runs on the strategy under which a model was created.
+        fused = fusion.of(model) or rebuild.rebuild(model, [], {}) or model
     if fusion.left:
         left = {why: {x: found[x] for x in layers} for why, layers in fusion.left.items()}
         parts = (f"\n  {tree.listed(layers)}: {why}." for why, layers in left.items())
@@ -73,14 +76,16 @@ def fuse(model: Layer) -> Layer:
     return fused
 
 
+def _strategy(model: Layer) -> tf.distribute.Strategy:
+    """A model with no strategy of its own reports the current one."""
+    own = model.distribute_strategy
+    return strategy_of(model) if own is tf.distribute.get_strategy() else own
+
+
 def _obstacle(model: Layer, nested: bool) -> str | None:
     """Why no plain model can stand for `model`."""
-    own = {name for kind in type(model).__mro__ if not is_stock(kind) for name in vars(kind)}
-    if not graphs.has_graph(model):
-        unbuilt = isinstance(model, keras.Sequential)
-        return "has no known input" if unbuilt else "calls its layers in its own code"
-    if overridden := sorted(own.intersection(_BEHAVIOUR)):
-        return f"has its own `{overridden[0]}`"
+    if why := rewiring.obstacle(model, _BEHAVIOUR):
+        return why
     if nested and not is_stock(type(model)):
         return "is a subclass, whose name is a key in weights files"
     if name := graphs.key_attribute(model):
@@ -120,18 +125,18 @@ class _Fusion:
     def _fuse(self, model: Layer) -> Layer | None:
         nested = {layer: fused for layer in model.layers if (fused := self.of(layer))}
         if chosen := self._units(model):
-            twins = {norm: in_place.twin(norm) for norm in chosen}
-            for norm, twin in twins.items():
+            made = {norm: twins.make(norm) for norm in chosen}
+            for norm, twin in made.items():
                 twin._set_activation(units.activation(chosen[norm][0]))
             calls = [unit for own in chosen.values() for unit in own]
-            if fused := rebuild.rebuild(model, calls, nested | twins):
+            if fused := rebuild.rebuild(model, calls, nested | made):
                 return fused
             self.left["its layers would change places in weights files"].append(model)
         return rebuild.rebuild(model, [], nested) if nested else None
 
     def _units(self, model: Layer) -> dict[Layer, list[Unit]]:
         nodes, order = graphs.nodes(model), rebuild.stateful(model.layers)
-        outputs = tf.nest.flatten(graphs.ends(model)[1])
+        outputs = graphs.flatten(graphs.ends(model)[1])
         found = units.find(nodes, outputs, self._norms, self._masked)
         # Of two norms that feed one addition, only the later one can keep its place.
         claimed, chosen = set(), {}

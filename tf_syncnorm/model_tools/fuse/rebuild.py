@@ -5,23 +5,23 @@ builds, loads or clones a model. A shorter branch would change that order, and t
 shape would swap weights without an error. So such a branch is padded with layers that do nothing.
 """
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from tf_syncnorm._compat import graphs, keras
 from tf_syncnorm._compat.graphs import Node
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.model_tools.fuse.units import Unit
+from tf_syncnorm.model_tools.shared import rewiring
 
 
 def stateful(layers: Sequence[Any]) -> list[Layer]:
-    """Those that have a place in a weights file. Keras 3 files a nested model by its class."""
-    return [x for x in layers if getattr(x, "weights", None) or isinstance(x, keras.Model)]
+    """Those that have a place in a weights file. Keras numbers the layers of each class there, so
+    a nested model or a group norm takes a number even if it has no weights."""
+    kinds = keras.Model, keras.layers.GroupNormalization
+    return [x for x in layers if getattr(x, "weights", None) or isinstance(x, kinds)]
 
 
 def keeps_order(unit: Unit, nodes: Sequence[Node], order: Sequence[Layer]) -> bool:
@@ -33,15 +33,14 @@ def keeps_order(unit: Unit, nodes: Sequence[Node], order: Sequence[Layer]) -> bo
 
 def rebuild(model: Layer, units: Sequence[Unit], new: Mapping[Layer, Layer]) -> Layer | None:
     """`model` with `units` fused and the `new` layers, or None if its order cannot be kept."""
-    nodes = _fused_nodes(model, units)
+    nodes = _with_output_names(model, _fused_nodes(model, units), units)
     if isinstance(model, keras.Sequential):
-        built = graphs.sequential_like(model, [new.get(n.layer, n.layer) for n in nodes])
+        layers = [new.get(node.layer, node.layer) for node in nodes]
+        built = graphs.sequential_like(model, layers, model.name)
     else:
-        nodes = _with_output_names(model, nodes, units)
         if (delays := _delays(model, nodes)) is None:
             return None
         built = _functional(model, nodes, delays, new)
-    graphs.copy_settings(model, built)
     wanted = [new.get(layer, layer) for layer in stateful(model.layers)]
     return built if stateful(built.layers) == wanted else None
 
@@ -52,8 +51,11 @@ def _fused_nodes(model: Layer, units: Sequence[Unit]) -> list[Node]:
     for unit in units:
         fused = unit.norm._replace(outputs=unit.last.outputs)
         if unit.add:
-            kwargs = {**fused.kwargs, "shortcut": unit.shortcut}
-            fused = fused._replace(kwargs=kwargs, inputs=[*fused.inputs, unit.shortcut])
+            # A list of one map becomes that map, which is what Keras 2 makes of it in a config.
+            args, kwargs = [*map(_unlisted, fused.args)], {"shortcut": unit.shortcut}
+            kwargs = {name: _unlisted(value) for name, value in fused.kwargs.items()} | kwargs
+            inputs = [*fused.inputs, unit.shortcut]
+            fused = fused._replace(args=tuple(args), kwargs=kwargs, inputs=inputs)
         for node in filter(None, unit):
             if node is not unit.last:
                 del nodes[id(node.outputs[0])]
@@ -61,18 +63,22 @@ def _fused_nodes(model: Layer, units: Sequence[Unit]) -> list[Node]:
     return list(nodes.values())
 
 
+def _unlisted(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) else value
+
+
 def _with_output_names(model: Layer, nodes: list[Node], units: Sequence[Unit]) -> list[Node]:
     """Losses, metrics and exports call an output by the name of its layer."""
     outputs = {id(y) for y in model.outputs}
     lost = {id(u.last.outputs[0]): u.last.layer for u in units if u.last is not u.norm}
-    taken, named = {node.layer.name for node in nodes}, []
-    stand_in = functools.cache(graphs.identity)
+    named = []
     for node in nodes:
         y = node.outputs[0]
-        if id(y) in outputs and (layer := lost.get(id(y))) and layer.name not in taken:
+        if id(y) in outputs and (layer := lost.get(id(y))):
             between = object()
             named.append(node._replace(outputs=[between]))
-            named.append(Node(stand_in(layer.name, y.dtype), (between,), {}, [between], [y]))
+            stand_in = graphs.identity(layer.name, y.dtype)
+            named.append(Node(stand_in, (between,), {}, [between], [y]))
         else:
             named.append(node)
     return named
@@ -95,17 +101,14 @@ def _functional(
     model: Layer, nodes: Sequence[Node], delays: Counter[Layer], new: Mapping[Layer, Layer]
 ) -> Layer:
     taken = {layer.name for layer in model.layers}
-    names = (name for n in itertools.count() if (name := f"keep_order_{n}") not in taken)
-    values = {id(x): graphs.new_input(x) for x in model.inputs}
-    padded = dict(values)
-    for node in nodes:
-        given = (node.args, node.kwargs)
-        args, kwargs = tf.nest.map_structure(lambda x: padded.get(id(x), x), given)
-        results = tf.nest.flatten(new.get(node.layer, node.layer)(*args, **kwargs))
-        for old, y in zip(node.outputs, results, strict=True):
-            values[id(old)] = y
-            for _ in range(delays[node.layer]):
-                y = graphs.identity(next(names), y.dtype)(y)
-            padded[id(old)] = y
-    inputs, outputs = tf.nest.map_structure(lambda x: values[id(x)], graphs.ends(model))
-    return keras.Model(inputs, outputs, name=model.name)
+    names = (name for n in itertools.count() if (name := f"{rewiring.PADDING}{n}") not in taken)
+
+    def padded(node: Node, y: Any) -> Any:
+        for _ in range(delays[node.layer]):
+            y = graphs.identity(next(names), y.dtype)(y)
+        return y
+
+    def call(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return new.get(node.layer, node.layer)(*args, **kwargs)
+
+    return rewiring.replay(model, nodes, model.name, call, padded)

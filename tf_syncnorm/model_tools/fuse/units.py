@@ -1,6 +1,6 @@
 """Finds, in one graph, the additions and activations that norm layers can take in."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from tf_syncnorm._compat import graphs, keras
 from tf_syncnorm._compat.graphs import Node
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.epilogue import ACTIVATION_LAYERS, activation_of
-from tf_syncnorm.model_tools.fuse import masks
+from tf_syncnorm.model_tools.shared import masks, rewiring
 
 
 class Unit(NamedTuple):
@@ -32,16 +32,14 @@ def find(
     nodes: Sequence[Node], outputs: Sequence[Any], norms: Collection[Layer], masked: set[int]
 ) -> dict[Layer, list[Unit]]:
     """A unit for each call of those `norms` that can take something in."""
-    readers: defaultdict[int, list[Node | None]] = defaultdict(list)
-    for node in nodes:
-        for x in node.inputs:
-            readers[id(x)].append(node)
-    for y in outputs:
-        readers[id(y)].append(None)
+    sole = rewiring.only_readers(nodes, outputs)
+    calls, final = Counter(node.layer for node in nodes), set(map(id, outputs))
 
     def only_reader(node: Node) -> Node | None:
-        found = readers[id(node.outputs[0])]
-        return found[0] if len(found) == len(node.outputs) == 1 else None
+        # An output has the name of its layer. If the layer is called elsewhere too, then no other
+        # can take that name.
+        after = sole(node)
+        return None if after and id(after.outputs[0]) in final and calls[after.layer] > 1 else after
 
     units: defaultdict[Layer, list[Unit]] = defaultdict(list)
     for norm in (node for node in nodes if node.layer in norms):

@@ -10,6 +10,7 @@ from tf_syncnorm._compat.graphs import Node
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer, children, is_stock
 from tf_syncnorm.layers.parallel import Parallel
+from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.model_tools.shared.tree import OURS
 
 
@@ -28,24 +29,28 @@ def reach(node: Node, found: set[int]) -> bool:
 
 def _follow(model: Layer, given: bool, found: set[int]) -> bool:
     """Returns whether an output of `model` may have a mask."""
-    inputs, outputs = map(tf.nest.flatten, graphs.ends(model))
+    inputs, outputs = map(graphs.flatten, graphs.ends(model))
     found.update(id(x) for x in inputs if given)
     for node in graphs.nodes(model):
-        layer, reached = node.layer, reach(node, found)
-        if graphs.has_graph(layer):
-            gives = _follow(layer, reached, found)
-        else:
-            gives = isinstance(layer, keras.layers.Layer) and _may_give(layer, reached)
+        gives = may_give(node.layer, reach(node, found), found)
         found.update(id(y) for y in node.outputs if gives or attached_mask(y) is not None)
     return any(id(y) in found for y in outputs)
 
 
-def _may_give(layer: Layer, reached: bool) -> bool:
-    own_rule = not (is_stock(type(layer).compute_mask) or isinstance(layer, (*OURS, Parallel)))
+def may_give(layer: Layer, reached: bool, found: set[int]) -> bool:
+    """Whether an output of `layer` may have a mask. It adds those inside `layer` to `found`."""
+    if not isinstance(layer, keras.layers.Layer):
+        return False
+    if graphs.has_graph(layer):
+        return _follow(layer, reached, found)
+    inside = False
+    for child in children(layer):  # One may hand its mask to the next.
+        inside |= may_give(child, reached or inside, found)
+    known = isinstance(layer, (*OURS, Parallel, Recompute)) or is_stock(type(layer).compute_mask)
     return (
-        own_rule
+        inside
+        or not known
         or isinstance(layer, keras.layers.Masking)
         or getattr(layer, "mask_zero", False)
         or (reached and layer.supports_masking)
-        or any(_may_give(child, reached) for child in children(layer))
     )

@@ -1,0 +1,69 @@
+"""Keeps a norm layer and its twins in step.
+
+A twin is the layer that `fuse` puts in a norm's place. It has the norm's very weights, and an
+activation of its own. If only one of the two were frozen or converted, the other would go on
+moving the statistics that they share. So a change to either is made to both, as if both models
+held one layer.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tf_syncnorm._compat import in_place
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm._compat.stock import STATISTICS
+
+_SETTINGS = {
+    *("_trainable", "momentum", "renorm_momentum", "epsilon"),
+    *("synchronized", "backend", "replicas_per_group", "frozen_statistics"),
+}
+# Outside the layers, so that neither keeps the other alive, and a pickle holds only one.
+_families: "weakref.WeakKeyDictionary[Layer, weakref.WeakSet[Layer]]" = weakref.WeakKeyDictionary()
+
+
+def make(layer: Layer) -> Layer:
+    new = in_place.twin(layer)
+    _families[new] = _families.setdefault(layer, weakref.WeakSet([layer]))
+    _families[new].add(new)
+    return new
+
+
+def of(layer: Layer) -> list[Layer]:
+    return [twin for twin in _families.get(layer, ()) if twin is not layer]
+
+
+class InStep:
+    """The first base of our norm layers. It hands each new setting on to the layer's twins."""
+
+    _trainable: bool
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        for twin in of(self) if name in _SETTINGS else ():
+            if name in vars(twin) and vars(twin)[name] is not vars(self)[name]:
+                setattr(twin, name, vars(self)[name])
+
+    @property
+    def trainable(self) -> bool:
+        # A twin that has been converted to Keras's own class hands nothing on, so it is asked.
+        return next((twin for twin in of(self) if not isinstance(twin, InStep)), self)._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        super(InStep, type(self)).trainable.fset(self, value)  # type: ignore[misc]
+
+
+def follow(layer: Layer, new: Layer, settings: Sequence[str]) -> None:
+    """Repeats for the twins of `layer` what `in_place.become` has done to it."""
+    for twin in of(layer):
+        twin._trainable = layer.trainable
+        if isinstance(layer, InStep) or not isinstance(twin, InStep):
+            in_place.become(twin, new, settings, was=type(twin))
+            continue
+        # Keras's layer could not apply the twin's activation. So the twin keeps its class, and
+        # with it its sync.
+        for name in {"momentum", "epsilon"}.intersection(settings):
+            setattr(twin, name, getattr(layer, name))
+        held = {name: w for name in STATISTICS if (w := vars(layer).get(name)) is not None}
+        in_place._replace(twin, {n: w for n, w in held.items() if w is not getattr(twin, n)})

@@ -1,0 +1,65 @@
+"""What `fuse` and `strip` share: each reads the graph of a model, and builds another like it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from tf_syncnorm._compat import graphs, keras
+from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat.models import Layer, is_stock
+
+# A subclass with one of these methods would give other outputs as a plain model.
+INFERENCE = ("__call__", "call", "compute_mask", "predict", "predict_step")
+# The start of the names of the layers that `fuse` adds only to keep the weights in order.
+PADDING = "keep_order_"
+# Takes a node and the new values of its arguments, and returns the new values of its outputs.
+Step = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
+
+
+def obstacle(model: Layer, methods: Collection[str] = INFERENCE) -> str | None:
+    """Why no plain model could stand for `model` in these `methods`, or None."""
+    if not graphs.has_graph(model):
+        unbuilt = isinstance(model, keras.Sequential)
+        return "has no known input" if unbuilt else "calls its layers in its own code"
+    own = {name for kind in type(model).__mro__ if not is_stock(kind) for name in vars(kind)}
+    return next((f"has its own `{name}`" for name in sorted(own.intersection(methods))), None)
+
+
+def only_readers(nodes: Sequence[Node], outputs: Sequence[Any]) -> Callable[[Node], Node | None]:
+    """A function that gives the node which alone reads the one output of a node, or None."""
+    readers: defaultdict[int, list[Node | None]] = defaultdict(list)
+    for node in nodes:
+        for x in node.inputs:
+            readers[id(x)].append(node)
+    for y in outputs:
+        readers[id(y)].append(None)
+
+    def only_reader(node: Node) -> Node | None:
+        found = readers[id(node.outputs[0])]
+        return found[0] if len(found) == len(node.outputs) == 1 else None
+
+    return only_reader
+
+
+def replay(
+    model: Layer,
+    nodes: Sequence[Node],
+    name: str,
+    step: Step,
+    onward: Callable[[Node, Any], Any] = lambda _, y: y,
+) -> Layer:
+    """A functional model with the inputs and outputs of `model`, in which `step` runs each node.
+
+    Later nodes read `onward(node, y)` in place of an output `y`. The model itself returns `y`.
+    """
+    values = {id(x): graphs.new_input(x) for x in model.inputs}
+    read = dict(values)
+    for node in nodes:
+        args, kwargs = graphs.map_tensors(lambda x: read.get(id(x), x), (node.args, node.kwargs))
+        results = graphs.flatten(step(node, args, kwargs))
+        for old, y in zip(node.outputs, results, strict=True):
+            values[id(old)], read[id(old)] = y, onward(node, y)
+    inputs, outputs = graphs.map_tensors(lambda x: values[id(x)], graphs.ends(model))
+    new = keras.Model(inputs, outputs, name=name)
+    graphs.copy_settings(model, new)
+    return new
