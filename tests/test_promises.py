@@ -67,6 +67,7 @@ SIGNATURES = {
     "convert": "(model, to='sync', *, include=None, exclude=None, **options)",
     "create": "(kind, **options)",
     "fuse": "(model)",
+    "strip": "(model, fold=False)",
     "recalibrate": "(model, data, steps=None, batch_size=32, include=None, exclude=None, "
     "forward=None, verbose='auto')",
     "Recalibrate": "(data, steps=None, batch_size=32, include=None, exclude=None, forward=None, "

@@ -14,6 +14,7 @@ from tf_syncnorm.model_tools.prepare import prepare
 from tf_syncnorm.model_tools.profile import profile
 from tf_syncnorm.model_tools.recalibrate import recalibrate
 from tf_syncnorm.model_tools.recalibrate.callback import Recalibrate
+from tf_syncnorm.model_tools.strip import strip
 
 __version__ = "0.3.0"
 
@@ -33,4 +34,5 @@ __all__ = [
     "profile",
     "recalibrate",
     "register_backend",
+    "strip",
 ]

@@ -1,0 +1,115 @@
+"""Folds batch norms into the linear layers before them.
+
+At inference a batch norm is `x * scale + shift` on each channel. So the layer before it can
+multiply its kernel by `scale`, and take `bias * scale + shift` as its bias.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_syncnorm._compat import graphs, keras
+from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat.masks import attached_mask
+from tf_syncnorm._compat.models import STOCK_BATCH_NORMS, Layer
+from tf_syncnorm.layers.inputs import channel_axes
+from tf_syncnorm.model_tools.shared import rewiring, tree
+from tf_syncnorm.model_tools.strip import refusals
+from tf_syncnorm.model_tools.strip.copying import Apply, Copying, remade
+
+_layers = keras.layers
+_PLAIN = (_layers.Dense, _layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
+_TRANSPOSED = (_layers.Conv1DTranspose, _layers.Conv2DTranspose, _layers.Conv3DTranspose)
+_DEPTHWISE = (_layers.DepthwiseConv1D, _layers.DepthwiseConv2D)
+_SEPARABLE = (_layers.SeparableConv1D, _layers.SeparableConv2D)
+
+
+class Folding(Copying):
+    """It copies a model that holds nothing of ours."""
+
+    def __init__(self, found: tree.Found) -> None:
+        super().__init__(found)
+        pinned = refusals.pinned(self.model)
+        self._before: dict[int, Node] = {}  # For the output of a norm, the node that takes it in.
+        self._calls, self._pairs = Counter[Layer](), Counter[tuple[Layer, Layer]]()
+        for model in filter(graphs.has_graph, found):
+            nodes = graphs.nodes(model)
+            self._calls.update(node.layer for node in nodes)
+            only_reader = rewiring.only_readers(nodes, model.outputs)
+            for node in nodes:
+                norm = only_reader(node)
+                if norm and norm.layer not in pinned and _can_fold(node, norm):
+                    self._before[id(norm.outputs[0])] = node
+                    self._pairs[node.layer, norm.layer] += 1
+        self._folded = {id(node.outputs[0]) for node in self._before.values()}
+        # Where such a norm is not folded, it leaves its name to the layer that ends the output.
+        for norm in self.final.intersection(norm for _, norm in self._pairs):
+            if self._calls[norm] > sum(n for pair, n in self._pairs.items() if pair[1] is norm):
+                self.copy(norm, self.fresh(f"{norm.name}_norm"))
+
+    def step(self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if id(node.outputs[0]) in self._folded:
+            return graphs.flatten((args, kwargs))[0]  # It is called where its norm was.
+        if not (before := self._before.get(id(node.outputs[0]))):
+            return super().step(apply, node, args, kwargs)
+        y = apply(self._joined(before.layer, node.layer), args[0])
+        # The norm would pass on a mask that it is given.
+        given = node.kwargs.get("mask")
+        if given is None or given is attached_mask(before.outputs[0]):
+            return y
+        return self.with_mask(apply, y, kwargs["mask"])
+
+    def _joined(self, linear: Layer, norm: Layer) -> Layer:
+        """A layer that is shared between several norms becomes one layer for each."""
+        if (pair := (linear, norm)) not in self.copies:
+            alone = self._pairs[pair] == self._calls[linear]
+            name = linear.name if alone else self.fresh(f"{linear.name}_{norm.name}")
+            self.copies[pair] = new = remade(linear, name=name, use_bias=True)
+            self.fills.append(lambda: new.set_weights(_weights(linear, norm)))
+        return self.copies[pair]
+
+
+def _can_fold(node: Node, after: Node) -> bool:
+    linear, norm = node.layer, after.layer
+    if type(linear) not in (*_PLAIN, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE):
+        return False
+    if type(norm) not in STOCK_BATCH_NORMS or getattr(norm, "virtual_batch_size", None):
+        return False
+    shape = node.outputs[0].shape
+    first = getattr(linear, "data_format", None) == "channels_first"
+    return (
+        len(after.args) == 1
+        and after.args[0] is node.outputs[0]
+        and linear.activation is keras.activations.linear
+        and channel_axes(norm.axis, shape) == (1 if first else len(shape) - 1,)
+        and linear.compute_dtype == norm.compute_dtype
+        # Quantisation and LoRA add weights of their own.
+        and len(linear.weights) == 1 + isinstance(linear, _SEPARABLE) + linear.use_bias
+        and all(np.abs(w).max() <= _largest(linear) for w in _weights(linear, norm))
+    )
+
+
+def _largest(layer: Layer) -> float:
+    """The layer casts its weights to the dtype that it computes in."""
+    return float(np.finfo("float16" if layer.compute_dtype == "float16" else "float32").max)
+
+
+def _weights(linear: Layer, norm: Layer) -> list[np.ndarray]:
+    """Those of the folded layer, in float64."""
+
+    def value(name: str, default: float = 0) -> Any:
+        weight = getattr(norm, name)
+        return default if weight is None else weight.numpy().astype("float64")
+
+    kernels = [weight.astype("float64") for weight in linear.get_weights()]
+    bias = kernels.pop() if linear.use_bias else 0
+    with np.errstate(all="ignore"):  # A weight that is not finite rules the folding out.
+        scale = value("gamma", 1) / np.sqrt(value("moving_variance") + norm.epsilon)
+        bias = (bias - value("moving_mean")) * scale + value("beta")
+        if isinstance(linear, _TRANSPOSED):  # The kernel ends in (outputs, inputs).
+            scale = scale[:, None]
+        elif isinstance(linear, _DEPTHWISE):  # It ends in (inputs, outputs for each input).
+            scale = scale.reshape(kernels[-1].shape[-2:])
+        return [*kernels[:-1], kernels[-1] * scale, bias]
