@@ -111,7 +111,10 @@ def test_positional_arguments_are_in_the_order_of_the_stock_layer(kind):
         parameters = inspect.signature(layer.__init__).parameters.values()
         return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    assert positional(kind) == positional(kind.__base__)[: len(positional(kind))]
+    assert (
+        positional(kind)
+        == positional(getattr(keras.layers, kind.__name__))[: len(positional(kind))]
+    )
 
 
 @pytest.mark.parametrize(
