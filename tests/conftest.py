@@ -27,7 +27,16 @@ hypothesis.settings.load_profile("quick")
 # xdist hands out whole files. The slowest go first, so that no core idles at the end, and those
 # with several ranks lie apart.
 SLOWEST = (
-    *("horovod", "native_sources", "oracle_cases", "tpu", "messages", "native_build", "kernels"),
+    *(
+        "horovod",
+        "native_sources",
+        "direct",
+        "oracle_cases",
+        "tpu",
+        "messages",
+        "native_build",
+        "kernels",
+    ),
     *("multi_worker", "fuse", "install", "segmentation", "convert", "tfmot", "export"),
     *("recompute", "released", "recalibrate"),
 )

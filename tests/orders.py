@@ -4,7 +4,9 @@ import collections
 import itertools
 
 
-def unordered(concrete, sends=("CollectiveReduceV2", "PyFunc", "HorovodAllreduce")):
+def unordered(
+    concrete, sends=("CollectiveReduceV2", "PyFunc", "HorovodAllreduce", "SyncNormExchange")
+):
     """The pairs of nodes that send on one device, in any graph, with no path between them.
 
     Also returns how many nodes send.

@@ -144,7 +144,7 @@ RECTIFIERS = {
     "leaky_ReLU6": lambda: layers.ReLU(6.0, 0.1),
     "ReLU0": lambda: layers.ReLU(0.0),
 }
-EDGES = [-100, -1, 0, 2, 6, 7, 100, 1e38]
+EDGES = [-np.inf, -1e38, -100, -1, 0, 2, 6, 7, 100, 1e38, np.inf]
 
 
 @pytest.mark.parametrize("name", RECTIFIERS)

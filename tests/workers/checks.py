@@ -9,6 +9,7 @@ import json
 import os
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from tests.helpers import keras
 from tests.test_check import lag_of, saying, spread_of, states
 from tests.test_recalibrate import Stock, Sync, X, chain
 from tf_syncnorm._compat.weights import copies
+from tf_syncnorm.backends.direct import switch
 
 # The `once` marker, for checks inside a launch: tf-keras repeats only what Keras can affect.
 ONCE = os.environ.get("TF_USE_LEGACY_KERAS") != "1"
@@ -71,6 +73,19 @@ class World:
 
 def named(*checks):
     return {check.__name__: check for check in checks}
+
+
+def exchange_off():
+    """What is traced or run in this context takes the all-reduce, as between machines."""
+    return mock.patch.dict(os.environ, {switch.SWITCH: "0"})
+
+
+def with_the_exchange_off(checks):
+    def run(check, world):
+        with exchange_off():
+            check(world)
+
+    return {f"{name}-all-reduce": functools.partial(run, check) for name, check in checks.items()}
 
 
 def eager(function):

@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from tests.helpers import keras
 from tests.workers import checks
+from tf_syncnorm.backends.direct import switch
 from tools import fork
 
 # What rank 0's error must say. A rank that idles is alive, so only a timeout can notice it.
+# A job's name is its engine, with a suffix if the messages take the direct exchange.
 FAULTS = {
     "horovod": dict.fromkeys(["killed", "frozen"], "Horovod has been shut down")
     | {"skips": "different layers"},
@@ -23,6 +25,15 @@ FAULTS = {
         "idles": "timed out.*norm_0",
         "stalls": "timed out",
         "skips": "different layers",
+    },
+    "horovod_direct": {
+        "killed": "'norm_0' cannot be answered, because replica 1 has ended",
+        "frozen": "'norm_0' .* replica 1 has stood still .* HOROVOD_GLOO_TIMEOUT_SECONDS",
+        "idles": "'norm_0' has waited .* HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+    },
+    "multi_worker_direct": {
+        "killed": "'norm_0' cannot be answered, because replica 1 has ended",
+        "idles": "timed out.*norm_0",
     },
 }
 TIMEOUT = 10
@@ -34,7 +45,8 @@ HOROVOD_SETTINGS = {"HOROVOD_GLOO_TIMEOUT_SECONDS": TIMEOUT}
 
 def start(engine, timeout):
     """Returns the strategy, and what sums the gradients where the optimizer does not."""
-    if engine == "multi_worker":
+    os.environ[switch.SWITCH] = str(int(engine.endswith("direct")))
+    if engine.startswith("multi_worker"):
         return fork.multi_worker_strategy(devices=1, timeout=timeout), lambda gradients: gradients
     import horovod.tensorflow as hvd
 
@@ -85,7 +97,11 @@ class Training:
 
 def broken(folder, engine, fault, rank):
     world, name = checks.World(folder, rank, 2), f"{engine}-{fault}"
-    training = Training(rank, *start(engine, TIMEOUT))
+    # On the direct route, a death needs no timeout.
+    training = Training(rank, *start(engine, 0 if name.endswith("direct-killed") else TIMEOUT))
+    if name == "horovod_direct-idles":  # Horovod has read its settings, and the link has not.
+        for kind in ("CHECK", "SHUTDOWN"):
+            os.environ[f"HOROVOD_STALL_{kind}_TIME_SECONDS"] = str(TIMEOUT)
     for _ in range(FAULTY_STEP):
         training.step()
         if rank == 0:
@@ -137,7 +153,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for engine, faults in FAULTS.items():
         launch, settings = (
-            (fork.horovod, HOROVOD_SETTINGS) if engine == "horovod" else (fork.workers, {})
+            (fork.horovod, HOROVOD_SETTINGS) if "horovod" in engine else (fork.workers, {})
         )
         for fault in faults:
             wait = functools.partial(watch, folder, f"{engine}-{fault}")

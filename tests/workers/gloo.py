@@ -107,6 +107,11 @@ def a_joined_rank_adds_nothing(world):
         case.check(world.rank, result)
 
 
+def a_second_join_is_as_good_as_the_first(world):
+    for _ in range(2):
+        a_joined_rank_adds_nothing(world)
+
+
 def a_mirrored_checkpoint_resumes(world):
     case = find("uneven_batches", world.size)
     layer = case.layer(name="norm")
@@ -170,7 +175,7 @@ TWO = (
         the_backend_can_be_named,
         a_compiled_step_is_refused,
         a_compiled_fit_falls_back_or_is_refused,
-        a_joined_rank_adds_nothing,
+        a_second_join_is_as_good_as_the_first,
         a_mirrored_checkpoint_resumes,
         *(
             []
@@ -193,6 +198,8 @@ if checks.ONCE:
     FOUR = checks.oracle_checks(4, ["groups_of_2_nan"], only=depends_on_the_count)
     FOUR["second_derivatives_in_groups-4"] = checks.second_derivatives_in_groups
     FOUR["one_collective_each_way-4"] = checks.one_collective_each_way
+    TWO |= checks.with_the_exchange_off(TWO)
+    FOUR |= checks.with_the_exchange_off(FOUR)
 CHECKS = {2: TWO, 4: FOUR}
 
 

@@ -1,5 +1,6 @@
 """Whose message is whose, on 2 Horovod ranks and on 2 workers. Other files run the checks too.
 
+Here the messages take the all-reduce, and in direct.py the direct exchange.
 RANDOM_MODELS in the environment says how many random models to try.
 """
 
@@ -594,6 +595,7 @@ def note_the_end(folder, engine, ranks):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    checks.exchange_off().start()
     for engine, launch in {"horovod": fork.horovod, "multi_worker": fork.workers}.items():
         for found in jobs(engine):
             launch(2, functools.partial(run, folder, engine, found))

@@ -43,6 +43,7 @@ HOROVOD = {
     f"horovod-{name}": check
     for name, check in (ORACLE | checks.named(checks.a_tape_around_a_function)).items()
 }
+HOROVOD |= checks.with_the_exchange_off(HOROVOD)
 
 if __name__ == "__main__":
     import horovod.tensorflow as hvd

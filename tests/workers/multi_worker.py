@@ -165,7 +165,7 @@ def groups_within_a_worker_update_as_the_general_route_does(world):
             ys = [layer(x * scale, training=True) for layer in layers for scale in (1, 2)]
             return [*ys, layers[0](x, training=False), layers[0](x + 1, training=True)]
 
-        with mock.patch.object(worker_groups, "fits", lambda *_: route == "within"):
+        with mock.patch.object(worker_groups, "possible_here", lambda: route == "within"):
             results = world.on_replicas(replica)
         return tf.nest.flatten([results, [copies(w) for layer in layers for w in layer.weights]])
 
@@ -241,13 +241,14 @@ CHECKS = checks.oracle_checks(4, ["groups_of_2_nan"], matches_the_oracle) | chec
     groups_within_a_worker_update_as_the_general_route_does,
     an_rnn_cell_can_hold_the_layer,
 )
-CHECKS |= checks.CHECK | fit.CHECKS
 if checks.ONCE:
     CHECKS |= checks.named(
         groups_within_a_worker_wait_for_no_other,
         the_layer_works_in_control_flow,
         the_timeout_starts_no_threads,
     )
+    CHECKS |= checks.with_the_exchange_off(CHECKS)
+CHECKS |= checks.CHECK | fit.CHECKS
 
 
 def worker(folder, rank):

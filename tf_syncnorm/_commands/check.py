@@ -108,8 +108,9 @@ def announce(cluster: Cluster, progress: Progress) -> None:
         hardware = ", ".join([*dict.fromkeys(process["gpus"]), f"{process['cores']} cores"])
         progress.say(f"Process {index}: {', '.join(process['devices'])} ({hardware})")
         unsaid = {key for key in process if not index or process[key] != processes[0][key]}
-        if "kernels" in unsaid:
-            progress.say("  Kernels: {}. {}".format(*process["kernels"]))
+        for key in ("kernels", "exchange"):
+            if process[key] and key in unsaid:
+                progress.say("  {}: {}. {}".format(key.capitalize(), *process[key]))
         for key, sign in (("versions", " "), ("environment", "=")):
             if process[key] and key in unsaid:
                 progress.say("  " + ", ".join(map(sign.join, process[key].items())))

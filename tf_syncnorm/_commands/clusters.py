@@ -14,6 +14,7 @@ import tf_syncnorm as sn
 from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.placement import short_name
 from tf_syncnorm.backends import launchers
+from tf_syncnorm.backends.direct import routes
 from tf_syncnorm.backends.strategy import xla_obstacle
 from tf_syncnorm.core import choice
 
@@ -23,6 +24,7 @@ _SETTINGS = (
     "HOROVOD_CYCLE_TIME",
     "TF_ENABLE_ONEDNN_OPTS",
     "TF_SYNCNORM_COMPILE",
+    "TF_SYNCNORM_DIRECT",
     "TF_SYNCNORM_TIMEOUT",
     "TF_USE_LEGACY_KERAS",
     "TF_XLA_FLAGS",
@@ -63,7 +65,7 @@ class Cluster:
         return [json.loads(line) for line in text.tobytes().splitlines() if line]
 
     def facts(self) -> dict[str, Any]:
-        """This process."""
+        """This process. All must ask at once, since they try their route."""
         details = map(tf.config.experimental.get_device_details, _gpus())
         return software() | {
             "replicas": self.ranks,
@@ -71,6 +73,7 @@ class Cluster:
             "gpus": [found.get("device_name", "unknown") for found in details],
             "cores": os.cpu_count(),
             "kernels": choice.describe(self.devices),
+            "exchange": routes.find(self.strategy, "auto", None) if self.size > 1 else None,
         }
 
 

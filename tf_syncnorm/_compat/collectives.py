@@ -46,6 +46,11 @@ def at_call(scalar: Callable[[], tf.Tensor], dtype: tf.DType, shared_by: Any = N
         return graph.capture_call_time_value(scalar, tf.TensorSpec([], dtype), shared_by)
 
 
+def can_take_at_call() -> bool:
+    """A tape would hand the gradient of a function the wrong arguments if it took such a value."""
+    return not _function_graph().name.startswith("__backward_")
+
+
 def drawn_so_far() -> int:
     """How many keys, and other values of `at_call`, the function that is being traced takes."""
     return len(_function_graph().deferred_internal_captures)

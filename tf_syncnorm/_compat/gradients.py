@@ -82,12 +82,15 @@ def _like(layout: Tensors, present: Sequence[tf.Tensor]) -> Tensors:
 
 
 def vectorize_elementwise(op_type: str) -> None:
-    """Lets `tape.jacobian` run an element-wise op once for all rows, under its own name."""
+    """Lets `tape.jacobian` run an op once for all rows, under its own name.
+
+    The op has one input. Its first output, if any, is element-wise, and the others are scalars.
+    """
 
     def convert(found: Any) -> Any:
         op, rows = found.op, found.stacked_input(0)
-        attributes = dict(op.node_def.attr)
-        new = rows.graph.create_op(op_type, [rows], [rows.dtype], name=op.name, attrs=attributes)
-        return private.wrap_stacked(new.outputs[0], True)
+        attributes, dtypes = dict(op.node_def.attr), [y.dtype for y in op.outputs]
+        new = rows.graph.create_op(op_type, [rows], dtypes, name=op.name, attrs=attributes)
+        return [private.wrap_stacked(y, y.value_index == 0) for y in new.outputs] or new
 
     private.pfor_converter_registry.setdefault(op_type, convert)

@@ -3,13 +3,15 @@
 A `tf.function` orders the collectives of its own graph. It does not order those that the gradients
 of loops and inner functions hold, and the backward graph of a tape orders nothing. So each op that
 sends a message, or calls a function that does, is made to wait for the one before it on its lane.
-A device's collectives are one lane, and the messages of other libraries are another.
+A device's collectives are one lane. Other messages share a second one, unless they name their own.
 """
 
 import bisect
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -28,11 +30,26 @@ _lines: WeakKeyDictionary[tf.Graph, dict[str, list[tuple[int, str]]]] = WeakKeyD
 _known: WeakKeyDictionary[tf.Graph, dict[str, set[str]]] = WeakKeyDictionary()
 
 
-def in_turn(send: Callable[[tf.Tensor], tf.Tensor], message: tf.Tensor) -> tf.Tensor:
-    """`send(message)`, through a library whose ops are not TensorFlow's collectives."""
+def in_turn(
+    send: Callable[[tf.Tensor], tf.Tensor], message: tf.Tensor, lane: str = "shared"
+) -> tf.Tensor:
+    """`send(message)`, through ops that are not TensorFlow's collectives. `lane` is one word."""
     if tf.executing_eagerly():
         return send(message)
-    return ordered(lambda: tf.identity(send(tf.identity(message, _MARK)), _MARK))
+    mark = f"{_MARK}.{lane}"
+    return ordered(lambda: tf.identity(send(tf.identity(message, mark)), mark))
+
+
+@contextlib.contextmanager
+def out_of_program_order() -> Iterator[None]:
+    """A `tf.function` runs all stateful ops that have no resource in one sequence. Not these."""
+    graph = tf.compat.v1.get_default_graph()
+    known = len(graph.get_operations())
+    yield
+    if manager := not tf.executing_eagerly() and graph.experimental_acd_manager:
+        for op in graph.get_operations()[known:]:
+            if op._is_stateful and all(x.dtype != tf.resource for x in op.inputs):
+                manager.run_independently(op)
 
 
 def ordered(make: Callable[[], T]) -> T:
@@ -77,7 +94,7 @@ def _lanes(graph: tf.Graph, node: Any) -> set[str]:
     if node.op.startswith("Collective"):
         return set() if ASIDE in node.name else {placement.short_name(node.device)}
     if node.op not in _CALLS:
-        return {_MARK} if node.name.rpartition("/")[2].startswith(_MARK) else set()
+        return set(re.findall(rf"{_MARK}\.([^\W_]+)[^/]*$", node.name))
     called = (f.name for value in node.attr.values() for f in (value.func, *value.list.func))
     known = _known.setdefault(graph, {})
     lanes: set[str] = set()

@@ -33,7 +33,7 @@ def _blocking_call(top: FrameType) -> FrameType | None:
     It need not be at the top: in an eager step, a backend such as mpi4py waits in the user's own
     Python code, which that call has entered.
     """
-    if top.f_code.co_name.startswith("horovod_"):
+    if top.f_code.co_name.startswith(("horovod_", "sync_norm_exchange")):
         return top
     for frame, _ in traceback.walk_stack(top):
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_syncnorm.backends import horovod, launchers, strategy, worker_groups
 from tf_syncnorm.backends.communicator import Communicator
+from tf_syncnorm.backends.direct import ranks
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.replicas import Replicas, check_groups
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES, TPUReplicas
@@ -90,18 +91,17 @@ def resolve(backend: str, per_group: int | None, caller: Caller) -> Batch:
         batch = Replicas(caller, per_group, Registered(communicator))
         isolated = tf.get_static_value(communicator.size) == 1
     elif route is Route.HOROVOD:
-        ranks = horovod.Ranks(caller)
-        check_groups(ranks.hvd.size(), per_group)
-        batch, isolated = Replicas(caller, per_group, ranks), ranks.hvd.size() == 1
+        hvd = horovod.require()
+        check_groups(hvd.size(), per_group)
+        if per_group and ranks.groups_may_be_local(hvd, per_group):
+            batch = worker_groups.RankGroup(caller, horovod.Group(caller, per_group))
+        else:
+            batch = Replicas(caller, per_group, horovod.Ranks(caller))
+        isolated = hvd.size() == 1
     elif context and route is Route.TPU:
         batch, isolated = TPUReplicas(context.num_replicas_in_sync, per_group), False
-    elif (
-        context
-        and per_group
-        and worker_groups.fits(context.strategy, per_group)
-        and worker_groups.possible_here()
-    ):
-        batch, isolated = worker_groups.WorkerGroup(caller, per_group, context), False
+    elif context and (group := worker_groups.transport(caller, context, per_group)):
+        batch, isolated = worker_groups.WorkerGroup(caller, group), False
     elif context:
         batch = Replicas(caller, per_group, strategy.transport(caller, context))
         isolated = not strategy.spans_processes(context.strategy)

@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import gradients, ordering
 from tf_syncnorm._compat.tracing import in_xla
+from tf_syncnorm.backends.direct import ranks
 from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.transport import message_name
 from tf_syncnorm.core.passes import Phase
 
 _INIT = "Run `import horovod.tensorflow as hvd; hvd.init()` before the first training step."
@@ -75,13 +77,14 @@ class Ranks:
 
     remote = True
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, per_group: int | None = None) -> None:
         self.caller, self.hvd, self.graph = caller, require(), tf.compat.v1.get_default_graph()
         if in_xla():
             raise RuntimeError(
                 f"'{caller.name}' cannot synchronise through Horovod inside a `jit_compile=True` "
                 "step. Use `jit_compile=False`."
             )
+        self.detour = ranks.detour(self.hvd, per_group or self.hvd.size())
 
     @property
     def size(self) -> tf.Tensor:
@@ -100,10 +103,38 @@ class Ranks:
         nested = getattr(getattr(self.graph, "outer_graph", None), "building_function", False)
         if nested and tf.compat.v1.get_default_graph() is not self.graph:
             # The backward graphs of several nested functions may run at the same time.
-            name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"
-        total = ordering.in_turn(_named_all_sum(name, message.dtype), message)
+            name += f"_{_turn(self.caller)}"
+        about, all_reduce = message_name(self.caller, phase), _named_all_sum(name, message.dtype)
+        total = ordering.in_turn(lambda own: self.detour.all_sum(own, about, all_reduce), message)
         total.set_shape(message.shape)
         return total
+
+
+class Group(Ranks):
+    """This rank's run of `per_group` ranks, in a job that is not elastic."""
+
+    @property
+    def size(self) -> int:
+        return self.detour.place.size
+
+    @property
+    def rank(self) -> int:
+        return self.detour.place.replica % self.size
+
+
+class Aside(Ranks):
+    """All ranks, for a message that no other waits for. Horovod may carry many of them at once."""
+
+    def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
+        # Horovod refuses a name that is still under way, so messages of one name take turns.
+        lane = f"aside{message.dtype.name}w{self.caller.width}t{_turn(self.caller)}"
+        all_reduce = _named_all_sum(f"HorovodAllreduce_syncnorm_{lane}", message.dtype)
+        return tf.ensure_shape(ordering.in_turn(all_reduce, message, lane), message.shape)
+
+
+def _turn(caller: Caller) -> int:
+    """A number for the layer that is the same on all ranks, whatever they call it."""
+    return int(getattr(caller.members[0], "turn", caller.fingerprints.by_name))
 
 
 @functools.cache

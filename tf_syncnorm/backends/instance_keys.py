@@ -11,7 +11,10 @@ together, and each has finished with those keys. Only then do the other messages
 `padded.py` serves the messages that do not lie in the replica's own graph.
 """
 
+import functools
 import threading
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,18 +22,29 @@ from tf_syncnorm._compat import collectives, replica_threads
 from tf_syncnorm.backends import notes
 from tf_syncnorm.core import headers
 
+# Returns the total of a message, for which it may use the all-reduce that it is given.
+Send = Callable[[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], tf.Tensor]
+# Returns the total, given the key for any all-reduce and the message.
+_Under = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
 # Each run of the strategy has new threads.
 _replica = threading.local()
 
 
-def all_sum(context: tf.distribute.ReplicaContext, sealed: tf.Tensor) -> tf.Tensor:
-    """The all-reduce of a message in the replica's own graph."""
-    key = collectives.next_key(context)
+def all_sum(
+    context: tf.distribute.ReplicaContext, sealed: tf.Tensor, among: int, send: Send
+) -> tf.Tensor:
+    """The total of a message in the replica's own graph, `among` a run of so many replicas."""
+    key, outline = collectives.next_key(context), _outline(sealed, among)
+
+    def under(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
+        return send(message, functools.partial(collectives.all_sum, context, key=key))
+
     if run := getattr(_replica, "run", None):
-        return run.follow(sealed, key)
+        return run.follow(sealed, outline, key, under)
     if sealed.dtype != tf.float64:
-        return collectives.all_sum(context, sealed, key)
-    _replica.run = _Step(context, sealed, key)
+        return under(key, sealed)
+    _replica.run = _Step(context, sealed, outline, key, under)
     replica_threads.on_return(lambda: vars(_replica).pop("run").finish())
     return _replica.run.totals[0]
 
@@ -42,14 +56,16 @@ class _Step:
     # Traces for other image sizes send the same messages, and so `finish` finds the same note.
     _found: tf.Tensor
 
-    def __init__(self, context: tf.distribute.ReplicaContext, sealed: tf.Tensor, key: tf.Tensor):
-        self._context, self._sent = context, [_outline(sealed)]
+    def __init__(
+        self, context: Any, sealed: tf.Tensor, outline: Hashable, key: tf.Tensor, under: _Under
+    ) -> None:
+        self._context, self._sent = context, [outline]
         self._note = collectives.at_call(lambda: self._found, tf.resource)
         with tf.device("CPU:0"):
             first, checksum = notes.read(self._note)
             with tf.control_dependencies([notes.write(self._note, 0 * first, 0 * checksum)]):
                 claim = notes.claim(first // notes.DIGIT, first % notes.DIGIT, checksum)
-        total = collectives.all_sum(context, headers.with_claim(sealed, claim), key)
+        total = under(key, headers.with_claim(sealed, claim))
         claims = total[headers.CLAIM]
         with tf.device("CPU:0"):
             agreed = notes.all_made(claim, claims, context.num_replicas_in_sync) & (first > 0)
@@ -57,10 +73,12 @@ class _Step:
             self._shift = tf.where(agreed, tf.cast(first, tf.int32) - key, 0)
         self._keys, self.totals = [key + self._shift], [total]
 
-    def follow(self, sealed: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        self._sent.append(_outline(sealed))
+    def follow(
+        self, sealed: tf.Tensor, outline: Hashable, key: tf.Tensor, under: _Under
+    ) -> tf.Tensor:
+        self._sent.append(outline)
         self._keys.append(key + self._shift)
-        self.totals.append(collectives.all_sum(self._context, sealed, self._keys[-1]))
+        self.totals.append(under(self._keys[-1], sealed))
         return self.totals[-1]
 
     def finish(self) -> None:
@@ -73,6 +91,6 @@ class _Step:
                 notes.write(self._note, keys[0], checksum)
 
 
-def _outline(sealed: tf.Tensor) -> tuple[int, tf.DType, int]:
+def _outline(sealed: tf.Tensor, among: int) -> Hashable:
     """A key serves one length and dtype. Other collectives may draw keys between the messages."""
-    return sealed.shape[0], sealed.dtype, collectives.drawn_so_far()
+    return sealed.shape[0], among, sealed.dtype, collectives.drawn_so_far()

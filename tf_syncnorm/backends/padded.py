@@ -36,7 +36,7 @@ class InnerSum:
     def __init__(self, context: tf.distribute.ReplicaContext) -> None:
         self._context, self._arguments = context, dict[int, list[tf.Tensor]]()
 
-    def __call__(self, sealed: tf.Tensor, order: int) -> tf.Tensor:
+    def all_reduce_for(self, sealed: tf.Tensor, order: int) -> Callable[[tf.Tensor], tf.Tensor]:
         """`order` counts the derivatives. Each lies in the gradient of the last one's graph."""
         if not self._arguments:
             self._room = _room(sealed)
@@ -47,7 +47,7 @@ class InnerSum:
             )
             self._arguments[0] = [new_key, note, collectives.token(context)]
         arguments = self._arguments[order + 1] = collectives.for_gradients(*self._arguments[order])
-        return ordering.ordered(lambda: collectives.apart(self._send)(sealed, *arguments))
+        return lambda own: ordering.ordered(lambda: collectives.apart(self._send)(own, *arguments))
 
     def _send(self, sealed: tf.Tensor, new_key: tf.Tensor, note: Any, token: Any) -> tf.Tensor:
         with tf.device("CPU:0"):

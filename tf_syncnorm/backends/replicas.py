@@ -12,7 +12,7 @@ from tf_syncnorm._compat import gradients, tracing
 from tf_syncnorm._compat.gradients import Tensors
 from tf_syncnorm.backends import watchdog
 from tf_syncnorm.backends.identity import Caller, digest
-from tf_syncnorm.backends.transport import Number, Transport
+from tf_syncnorm.backends.transport import Number, Transport, message_name
 from tf_syncnorm.core import headers, messages
 from tf_syncnorm.core.headers import Header
 from tf_syncnorm.core.passes import Batch, Phase
@@ -31,10 +31,6 @@ _LOST = (
 )
 
 _calls = itertools.count()
-
-
-def message_name(caller: Caller, phase: Phase) -> str:
-    return f"The {'backward' if phase.order else 'forward'} message of '{caller.name}'"
 
 
 def check_groups(size: Number, per_group: int | None) -> None:

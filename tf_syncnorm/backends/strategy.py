@@ -1,6 +1,7 @@
 """MirroredStrategy and MultiWorkerMirroredStrategy."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,11 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import collectives, replica_threads, stack, tracing
 from tf_syncnorm.backends import instance_keys, padded
-from tf_syncnorm.backends.direct import gpus
+from tf_syncnorm.backends.direct import gpus, workers
+from tf_syncnorm.backends.direct.links import AllReduce
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES, message_name
-from tf_syncnorm.backends.transport import Transport
+from tf_syncnorm.backends.replicas import SAME_CALLS, SAME_LOSSES
+from tf_syncnorm.backends.transport import Transport, message_name
 from tf_syncnorm.backends.watchdog import logger
 from tf_syncnorm.core.passes import Phase
 
@@ -62,31 +64,50 @@ class InProcess:
 
 
 class Collective:
-    """Replicas that do not all meet in Python: those of several workers, or of a compiled step."""
+    """Replicas that do not all meet in Python: those of several workers, or of a compiled step.
+
+    With `per_group`, they are this replica's run of so many. That needs `workers_can_detour`.
+    """
 
     remote = True
 
-    def __init__(self, caller: Caller, context: Any) -> None:
+    def __init__(self, caller: Caller, context: Any, per_group: int | None = None) -> None:
         self.meeting, self.context = Meeting(caller, context), context
         self.size, self.rank = context.num_replicas_in_sync, context.replica_id_in_sync_group
+        if per_group:
+            self.size, self.rank = per_group, int(tf.get_static_value(self.rank)) % per_group
         inner = _traced_for_workers(context) and not replica_threads.can_meet()
         self._inner = padded.InnerSum(context) if inner else None
+        self.detour = workers.detour(context, self.size) if workers_can_detour(context) else None
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
+        if not (detour := self.detour):
+            if self._inner:  # In a session's graph.
+                return self._inner.all_reduce_for(message, phase.order)(message)
+            return self.meeting.all_reduce(message)
+
+        def send(message: tf.Tensor, all_reduce: AllReduce) -> tf.Tensor:
+            about = message_name(self.meeting.caller, phase)
+            return workers.all_sum(detour, message, about, all_reduce)
+
         if self._inner:
             self.meeting.check_surroundings()
-            return self._inner(message, phase.order)
-        if tf.executing_eagerly() and collectives.available(self.context):
+            return send(message, self._inner.all_reduce_for(message, phase.order))
+        if tf.executing_eagerly():
             self.meeting.check_surroundings()
-            return padded.all_sum_eagerly(self.context, message)
-        if _traced_for_workers(self.context) and tf.compat.v1.executing_eagerly_outside_functions():
-            self.meeting(message, phase)
-            return self._all_sum_in_graph(message)
-        return self.meeting.all_reduce(message)
+            return send(message, functools.partial(padded.all_sum_eagerly, self.context))
+        self.meeting(message, phase)
+        return self._all_sum_in_graph(message, send)
 
-    def _all_sum_in_graph(self, message: tf.Tensor) -> tf.Tensor:
-        """The all-reduce between workers, in the replica's own graph."""
-        return instance_keys.all_sum(self.context, message)
+    def _all_sum_in_graph(self, message: tf.Tensor, send: instance_keys.Send) -> tf.Tensor:
+        """The sum between workers, in the replica's own graph."""
+        return instance_keys.all_sum(self.context, message, self.size, send)
+
+
+def workers_can_detour(context: tf.distribute.ReplicaContext) -> bool:
+    """Whether we launch the all-reduce between workers ourselves, and so can also leave it out."""
+    eager = tf.compat.v1.executing_eagerly_outside_functions() and not tracing.in_xla()
+    return eager and spans_processes(context.strategy) and collectives.available(context)
 
 
 def transport(caller: Caller, context: tf.distribute.ReplicaContext) -> Transport:

@@ -6,9 +6,14 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import ordering
 from tf_syncnorm.backends.communicator import Communicator
+from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core.passes import Phase
 
 Number: TypeAlias = int | tf.Tensor
+
+
+def message_name(caller: Caller, phase: Phase) -> str:
+    return f"The {'backward' if phase.order else 'forward'} message of '{caller.name}'"
 
 
 class Transport(Protocol):

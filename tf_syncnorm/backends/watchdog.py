@@ -25,6 +25,7 @@ import tensorflow as tf
 
 from tf_syncnorm._compat import tracing
 from tf_syncnorm._compat.waiting import abort_collectives, running_calls
+from tf_syncnorm.backends.direct import links
 from tf_syncnorm.core.native import library
 
 TIMEOUT = "TF_SYNCNORM_TIMEOUT"
@@ -110,8 +111,9 @@ class Watchdog:
                 continue
             overdue = now - max(last_move, earliest) - self._timeout
             if overdue >= 0 and not aborted:
-                abort_collectives(self._verdict(waiting))
-            if overdue >= GRACE:  # Only a strategy's collectives can be aborted.
+                abort_collectives(verdict := self._verdict(waiting))
+                links.abort_all(verdict)
+            if overdue >= GRACE:  # The all-reduce of Horovod or a user cannot be aborted.
                 logger.error(f"{self._verdict(waiting)} Ending this process.")
                 os._exit(1)
             aborted = overdue >= 0

@@ -1,19 +1,23 @@
-"""Replica groups that each lie within one worker, and so wait for no other.
+"""Replica groups whose messages need not leave a worker or a machine, and so wait for no other.
 
-Only the moving statistics need the other workers. Each replica sets its layers' moments aside,
-and one all-reduce then averages them all. Neither pass waits for it.
+Only the moving statistics need the other groups. Under a strategy, each replica sets its layers'
+moments aside, and one all-reduce then averages them all. Horovod has no `strategy.run` whose end
+could send that, so there each layer starts an all-reduce of its own. Neither pass waits for them.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives, replica_threads, tracing
+from tf_syncnorm._compat import collectives, ordering, replica_threads, tracing
+from tf_syncnorm.backends import horovod, instance_keys
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.replicas import Replicas
-from tf_syncnorm.backends.strategy import Collective, InProcess, spans_processes
+from tf_syncnorm.backends.replicas import Replicas, check_groups
+from tf_syncnorm.backends.strategy import Collective, InProcess, spans_processes, workers_can_detour
+from tf_syncnorm.backends.transport import Transport
 from tf_syncnorm.core import statistics
 from tf_syncnorm.core.passes import Phase
 from tf_syncnorm.core.statistics import Moments
@@ -26,6 +30,18 @@ def fits(strategy: tf.distribute.Strategy, per_group: int | None) -> bool:
     """Whether there are several workers, and each group lies within one."""
     local = len(strategy.extended.worker_devices)
     return per_group is not None and spans_processes(strategy) and local % per_group == 0
+
+
+def transport(caller: Caller, context: Any, per_group: int | None) -> Transport | None:
+    """That of this replica's group under a strategy, or None if the general route must serve."""
+    if not (per_group and spans_processes(context.strategy) and possible_here()):
+        return None
+    check_groups(context.num_replicas_in_sync, per_group)
+    if fits(context.strategy, per_group):
+        return InProcess(caller, context, per_group)
+    # Workers may know each other's hosts by different names, so those must not decide this.
+    several = per_group < context.num_replicas_in_sync and workers_can_detour(context)
+    return Collective(caller, context, per_group) if several else None
 
 
 def possible_here() -> bool:
@@ -47,8 +63,8 @@ _replica = threading.local()
 class WorkerGroup(Replicas):
     """To the pass, this replica's group is all the replicas that there are."""
 
-    def __init__(self, caller: Caller, per_group: int, context: tf.distribute.ReplicaContext):
-        super().__init__(caller, None, InProcess(caller, context, per_group))
+    def __init__(self, caller: Caller, transport: Transport) -> None:
+        super().__init__(caller, None, transport)
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         total = super().all_sum(message, phase)
@@ -65,10 +81,21 @@ class WorkerGroup(Replicas):
         replica_threads.on_return(settle)
 
 
+class RankGroup(WorkerGroup):
+    """The same under Horovod."""
+
+    def when_averaged(self, moments: tf.Tensor, update: Update, target: Any) -> None:
+        with tracing.unrecorded(), ordering.out_of_program_order():
+            _average([_Waiting(self.caller, moments, update, target)], horovod.Aside)
+
+
 class _Aside(Collective):
-    def _all_sum_in_graph(self, message: tf.Tensor) -> tf.Tensor:
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller, tf.distribute.get_replica_context())
+
+    def _all_sum_in_graph(self, message: tf.Tensor, send: instance_keys.Send) -> tf.Tensor:
         # On a slow network it outlasts the backward pass, and would hold up the gradients.
-        return collectives.all_sum_aside(self.context, message)
+        return send(message, functools.partial(collectives.all_sum_aside, self.context))
 
 
 def settle(only_for: object = None) -> None:
@@ -81,17 +108,17 @@ def settle(only_for: object = None) -> None:
     _replica.waiting = []
     with tracing.unrecorded():
         for kind in dict.fromkeys((w.moments.dtype, w.update) for w in waiting):
-            _average([w for w in waiting if (w.moments.dtype, w.update) == kind])
+            _average([w for w in waiting if (w.moments.dtype, w.update) == kind], _Aside)
 
 
-def _average(waiting: list[_Waiting]) -> None:
+def _average(waiting: list[_Waiting], aside: Callable[[Caller], Transport]) -> None:
     stacks = (w.moments for w in waiting)
     joined = tf.concat([s if s.shape.rank == 2 else tf.reshape(s, [4, -1]) for s in stacks], 1)
     first = waiting[0]
     name = f"{first.caller.name} and the other moving statistics"
     members = Caller.joint([w.caller for w in waiting]).members
     caller = Caller(name, (*members, "moving statistics"), tf.float32, joined.shape[1])
-    everyone = Replicas(caller, None, _Aside(caller, tf.distribute.get_replica_context()))
+    everyone = Replicas(caller, None, aside(caller))
 
     def all_sum(stack: tf.Tensor) -> tf.Tensor:
         return tf.reshape(everyone.all_sum_vector(tf.reshape(stack, [-1])), stack.shape)

@@ -4,11 +4,18 @@ An all-reduce adds the headers too. If all were equal, the sum is the own header
 of senders; if not, some replica sees otherwise. The values are whole numbers below `BASE`, which
 float32 adds exactly for 16,384 replicas.
 
-A header holds 1, to count the senders; two digits for each of the layer's five fingerprints; a
-ticket; and room for a claim to earlier instance keys, which is checked where it is made. The
-forward total gives all replicas one ticket, which the backward message then shows. It has a number
-that differs between the calls in a trace, and a sample of the data, which differs between the runs
-of a trace.
+| Place    | Field        | Meaning                                                              |
+|----------|--------------|----------------------------------------------------------------------|
+| 0        | senders      | 1, so that the total counts the replicas that sent anything.         |
+| 1 to 10  | fingerprints | Two digits for each of the five in `backends/identity.py`.           |
+| 11       | call         | A number that differs between the calls in a trace.                  |
+| 12       | sample       | Some values of the forward total, which differ from run to run.      |
+| 13 to 16 | `CLAIM`      | The instance keys that a worker would reuse: `instance_keys.py`.     |
+| 17 to 22 | `OFFER`      | The agreement on the direct exchange: `native/src/exchange_link.h`.  |
+
+A backward message takes its call and its sample from the forward total, which is the same on all
+replicas. This *ticket* shows that they differentiate the same call. The last two fields are not
+checked here.
 """
 
 from collections.abc import Sequence
@@ -19,8 +26,9 @@ import tensorflow as tf
 from tf_syncnorm.core.statistics import kept, sizes
 
 BASE = 1024
-_CALL, _SAMPLE, SIZE = 11, 12, 17
-CLAIM = slice(_SAMPLE + 1, SIZE)
+_CALL, _SAMPLE, SIZE = 11, 12, 23
+CLAIM, OFFER = slice(13, 17), slice(17, SIZE)
+SEATED = OFFER.start + 1  # Counts the replicas that have opened their shared memory.
 
 
 class Watch(Protocol):
@@ -88,6 +96,7 @@ def unseal(
 
 
 def with_claim(sealed: tf.Tensor, claim: tf.Tensor) -> tf.Tensor:
+    claim.set_shape([CLAIM.stop - CLAIM.start])
     return tf.concat([sealed[: CLAIM.start], claim, sealed[CLAIM.stop :]], 0)
 
 

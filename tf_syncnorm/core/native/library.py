@@ -14,30 +14,38 @@ SLOTS = 4096
 
 
 class Library:
-    """`ops` has a function for each op, and `waiting` the flags that they set for the watchdog."""
+    """What the ops' library exports.
+
+    Attributes:
+        ops: A function for each op.
+        functions: Its plain C functions.
+        waiting: The flags that the ops set for the watchdog.
+    """
 
     def __init__(self) -> None:
         self.files = compiler.libraries()
         try:
             self.ops: Any = tf.load_op_library(str(self.files["ops.so"]))
-            self._own = ctypes.CDLL(str(self.files["ops.so"]))
-            self._own.syncnorm_has_avx2.restype = ctypes.c_bool
-            self.use("CPU", self.files["avx2.so" if self._own.syncnorm_has_avx2() else "cpu.so"])
+            self.functions = ctypes.CDLL(str(self.files["ops.so"]))
+            self.functions.syncnorm_has_avx2.restype = ctypes.c_bool
+            self.use(
+                "CPU", self.files["avx2.so" if self.functions.syncnorm_has_avx2() else "cpu.so"]
+            )
             self._gpu = self.use("GPU", self.files["gpu.so"])
         except (OSError, tf.errors.OpError) as error:
             raise Unavailable(
                 f"They do not load: {error}. Delete {self.files['ops.so'].parent}, and build them "
                 "on this machine. If it may not run programs from there, set XDG_CACHE_HOME."
             ) from error
-        self.waiting = (ctypes.c_bool * SLOTS).in_dll(self._own, "syncnorm_waiting")
+        self.waiting = (ctypes.c_bool * SLOTS).in_dll(self.functions, "syncnorm_waiting")
 
     def use(self, kind: str, file: Path) -> ctypes.CDLL:
         """Makes the ops call the kernels in `file` on each "CPU" or "GPU"."""
         kernels = ctypes.CDLL(str(file))
-        table = (ctypes.c_void_p * 2).in_dll(self._own, "syncnorm_kernels")
+        table = (ctypes.c_void_p * 2).in_dll(self.functions, "syncnorm_kernels")
         table[kind == "GPU"] = ctypes.cast(kernels.syncnorm_run, ctypes.c_void_p)
         if kind == "GPU":
-            exchange = ctypes.c_void_p.in_dll(self._own, "syncnorm_open_gpu_message")
+            exchange = ctypes.c_void_p.in_dll(self.functions, "syncnorm_open_gpu_message")
             exchange.value = ctypes.cast(kernels.syncnorm_open_message, ctypes.c_void_p).value
         return kernels
 

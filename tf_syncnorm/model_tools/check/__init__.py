@@ -9,11 +9,12 @@ from tf_syncnorm._compat import keras, placement  # noqa: F401 (`keras` is for t
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends import launchers
+from tf_syncnorm.backends.direct import routes
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES
 from tf_syncnorm.core import choice
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
-from tf_syncnorm.layers.shards import uses_batch
+from tf_syncnorm.layers.shards import sync_settings, uses_batch
 from tf_syncnorm.model_tools import prepare
 from tf_syncnorm.model_tools.check import advice, agreement, cures, reach
 from tf_syncnorm.model_tools.check.reach import Prober, Reach
@@ -47,6 +48,8 @@ def check(model: Layer, data: Any = None, forward: Function | None = None) -> Ch
         findings: What does, each with its cure.
         advice: What could be better. With data, where sync is needed and if `recalibrate` is due.
         kernels: "native" or "ordinary", the ops that train the layers. The text says why.
+        exchange: "direct" or "all-reduce", the route of their messages, and the text says why. It
+            is "direct" only if that holds for all of them, and None on one replica.
         backend, replicas: What connects the job's replicas, and their number.
         layers: For each batch norm and group norm its `name`; its `state`, which is
             "synchronised", "local", "frozen" or "group"; the `replicas` that it reached, and
@@ -91,7 +94,7 @@ class _Check:
             self._check_fit()
         job, rows = self.job, tuple(map(self._row, self.norms))
         notes = tuple(self.findings), tuple(self.advice)
-        return CheckReport(job.name, job.size, rows, *notes, *self._kernels())
+        return CheckReport(job.name, job.size, rows, *notes, *self._kernels(), *self._exchange())
 
     def _check_arguments(self, data: Any) -> None:
         """All processes raise together, or the others would wait."""
@@ -200,6 +203,17 @@ class _Check:
         devices = strategy.extended.worker_devices if strategy.num_replicas_in_sync > 1 else ()
         names = list(map(placement.short_name, devices))
         return choice.describe(names or [placement.device()])
+
+    def _exchange(self) -> tuple[str | None, str]:
+        job = self.job
+        if job.size == 1:
+            return None, ""
+        ours = (x for x in self.reached if isinstance(x, BatchNormalization))
+        settings = [sync_settings(x) for x in ours if (self.reached[x].replicas or 0) > 1]
+        if not settings:
+            return routes.ALL_REDUCE, "No layer of this package was seen to reach another replica."
+        found = [routes.find(job.strategy, *own) for own in dict.fromkeys(settings)]
+        return next((own for own in found if own[0] != routes.DIRECT), found[0])
 
     def _row(self, layer: Layer) -> CheckRow:
         name, own = tree.name(self.found, layer), self.reached.get(layer, Reach(1))

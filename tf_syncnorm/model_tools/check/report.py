@@ -37,6 +37,8 @@ class CheckReport:
     # A pickled report may lack these.
     kernels: str = "ordinary"
     _why: str = ""
+    exchange: str | None = None
+    _why_exchange: str = ""
 
     @property
     def ok(self) -> bool:
@@ -53,8 +55,10 @@ class CheckReport:
         return figure
 
     def __repr__(self) -> str:
-        kernels = textwrap.fill(f"Kernels: {self.kernels}. {self._why}", WIDTH)
-        parts = [f"{_job(self)}\n{kernels}", _table(self.layers)]
+        facts = [_job(self), textwrap.fill(f"Kernels: {self.kernels}. {self._why}", WIDTH)]
+        if self.exchange:
+            facts.append(textwrap.fill(f"Exchange: {self.exchange}. {self._why_exchange}", WIDTH))
+        parts = ["\n".join(facts), _table(self.layers)]
         parts.append("OK: nothing looks unintended." if self.ok else _list("NOT OK", self.findings))
         if self.advice:
             parts.append(_list("Advice", self.advice))

@@ -11,7 +11,7 @@ enum Type { kFloat32, kFloat16, kBfloat16 };
 enum Activation { kLinear, kRectifier, kSwish };
 
 // The places in a header, as in headers.py.
-constexpr int kCall = 11, kSample = 12, kHeader = 17;
+constexpr int kCall = 11, kSample = 12, kOffer = 17, kHeader = 23;
 
 // A tensor of the shape (segments, outer, channels, inner), and those that go with it.
 struct Map {
@@ -75,11 +75,13 @@ inline float square_root(float value) { return __builtin_sqrtf(value); }
 inline float rough_quotient(float a, float b) { return a / b; }
 // Unlike a call of expf, this can be vectorised. It is 2^k e^r, with |r| < 0.35.
 inline float exponential(float value) {
-  value = value > -87 ? (value < 87 ? value : 87) : -87;
+  const bool overflows = value > 87;
+  value = value > -87 ? (overflows ? 87 : value) : -87;
   const int k = int(value * 1.44269504f + 128.5f) - 128;
   const float r = (value - k * 0.693359375f) + k * 2.12194440e-4f;
   const float tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
-  return (1 + r * (1 + r * (0.5f + r * tail))) * from_bits(unsigned(k + 127) << 23);
+  const float power = from_bits(overflows ? 0x7f800000 : unsigned(k + 127) << 23);
+  return (1 + r * (1 + r * (0.5f + r * tail))) * power;
 }
 #endif
 
@@ -182,13 +184,15 @@ struct Coefficients {
 
 inline float activate(const Norm& norm, Activation kind, float z) {
   if (kind == kSwish) return rough_quotient(z, 1 + exponential(-z));
-  return z < 0 ? z * norm.leak : z > norm.cap ? norm.cap : z;
+  // Minus infinity times a leak of 0 would be NaN.
+  return z < 0 ? (norm.leak == 0 ? 0 : z * norm.leak) : z > norm.cap ? norm.cap : z;
 }
 
 // dy, taken back through the activation of z. Masked padding may hold NaN, which must not spread.
 inline float before_activation(const Norm& norm, Activation kind, float dy, float z, bool counts) {
   z = counts || is_finite(z) ? z : 0;
-  if (kind != kSwish) return dy * (z > 0 ? (z < norm.cap ? 1 : 0) : norm.leak);
+  const bool below_cap = z < norm.cap || !is_finite(norm.cap);
+  if (kind != kSwish) return dy * (z > 0 ? (below_cap ? 1 : 0) : norm.leak);
   const float sigmoid = rough_quotient(1, 1 + exponential(-z));
   return dy * sigmoid * (1 + z * (1 - sigmoid));
 }

@@ -13,6 +13,10 @@
 #include "tensorflow/core/util/work_sharder.h"
 #include "xla/stream_executor/stream.h"
 
+#ifdef __linux__
+#include "exchange_ops.h"
+#endif
+
 constexpr int kSlots = 4096;
 
 // Python sets the kernels, for a CPU and for a GPU. Its watchdog reads the flags: slot 0 is set

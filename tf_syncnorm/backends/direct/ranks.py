@@ -1,0 +1,73 @@
+"""The direct exchange between Horovod's ranks."""
+
+import os
+from typing import Any
+
+from tf_syncnorm.backends.direct import links, ranks_private
+from tf_syncnorm.backends.direct.detours import APART, Detour
+from tf_syncnorm.backends.direct.links import Link, Place
+
+_ELASTIC = "An elastic job keeps Horovod's all-reduce, which outlives a change of ranks."
+
+_links: dict[Place, Link] = {}
+
+
+def detour(hvd: Any, size: int) -> Detour:
+    """That of this rank, within its run of `size` ranks."""
+    place = Place(hvd.rank(), hvd.size(), size)
+    if cause := _hindrance(hvd, place) or links.obstacle():
+        return Detour(place, cause)
+    if place not in _links:
+        ranks_private.watch(before_join=_sit_out, before_shutdown=_leave)
+        _links[place] = Link(place, False, _frozen_limit(hvd), _late_limit())
+    return Detour(place, _links[place])
+
+
+def groups_may_be_local(hvd: Any, size: int) -> bool:
+    """Whether a job on several machines may have each run of `size` ranks on one of them.
+
+    The answer decides which messages a step sends, so it uses only what all ranks see alike.
+    """
+    several = hvd.local_size() < hvd.size() and not _elastic()
+    return several and size < hvd.size() and not (hvd.is_homogeneous() and hvd.local_size() % size)
+
+
+def _hindrance(hvd: Any, place: Place) -> str | None:
+    """Host names are only a hint, which spares a cluster's GPUs the copies to the host."""
+    if _elastic():
+        return _ELASTIC
+    if place.size == 1:
+        return "There is no other rank."
+    first = hvd.rank() - hvd.local_rank()
+    here = range(first, first + hvd.local_size())
+    return None if place.members[0] in here and place.members[-1] in here else APART
+
+
+def _elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC", "0") != "0"
+
+
+def _sit_out() -> None:
+    """Horovod sends zeros for a rank that has joined. The links must do without it too."""
+    for link in _links.values():
+        link.sit_out()
+
+
+def _leave() -> None:
+    while _links:
+        _links.popitem()[1].leave()
+
+
+# Horovod cannot time a message that it never sees, so the links take over its two timeouts.
+
+
+def _frozen_limit(hvd: Any) -> float:
+    return float(os.environ.get("HOROVOD_GLOO_TIMEOUT_SECONDS", 30)) if hvd.gloo_enabled() else 0
+
+
+def _late_limit() -> float:
+    """Horovod ignores a limit that is shorter than the time after which it warns."""
+    limit = float(os.environ.get("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0))
+    warning = float(os.environ.get("HOROVOD_STALL_CHECK_TIME_SECONDS", 60))
+    checked = os.environ.get("HOROVOD_STALL_CHECK_DISABLE", "0") == "0"
+    return limit if checked and limit >= warning else 0

@@ -1,0 +1,64 @@
+"""Tells a user which route the messages take, and why."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_syncnorm import backends
+from tf_syncnorm.backends import strategy
+from tf_syncnorm.backends.direct.detours import Detour
+from tf_syncnorm.backends.direct.links import Route
+from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.tpu import TPUReplicas
+from tf_syncnorm.backends.transport import Registered
+from tf_syncnorm.core.passes import Batch
+
+DIRECT, ALL_REDUCE = "direct", "all-reduce"
+Verdict = tuple[str, str]
+
+
+def find(distribution: tf.distribute.Strategy, backend: str, per_group: int | None) -> Verdict:
+    """`DIRECT` or `ALL_REDUCE` for a traced step, and a sentence. Every process must call this."""
+    batches: list[Batch] = []
+
+    def replica() -> list[tf.Tensor]:
+        batch = backends.resolve(backend, per_group, Caller("check", "route", tf.float32, 1))
+        batches.append(batch)
+        # Processes take two messages to agree on their route.
+        return [batch.all_sum_vector(tf.ones(1)) for _ in range(2)]
+
+    unconverted = tf.autograph.experimental.do_not_convert(replica)
+    tf.function(lambda: distribution.run(unconverted), autograph=False)()
+    return describe(batches[0])
+
+
+def describe(batch: Any) -> Verdict:
+    """For the `Batch` of a call that has run."""
+    if isinstance(batch, TPUReplicas):
+        return ALL_REDUCE, "A TPU adds the messages over its own links."
+    transport = batch.transport
+    if isinstance(transport, Registered):
+        return ALL_REDUCE, "The backend's own `all_sum` adds the messages."
+    if isinstance(transport, strategy.InProcess):
+        return _in_process(transport)
+    if transport.detour is None:
+        return ALL_REDUCE, "The strategy's `cross_device_ops` add the messages."
+    return _between_processes(transport.detour)
+
+
+def _in_process(transport: strategy.InProcess) -> Verdict:
+    distribution = transport.context.strategy
+    if transport.size < distribution.num_replicas_in_sync or strategy.shares_memory(distribution):
+        return DIRECT, "The replicas lie in one process, which adds their messages itself."
+    return ALL_REDUCE, "The strategy's all-reduce adds the messages of its GPUs."
+
+
+def _between_processes(detour: Detour) -> Verdict:
+    if isinstance(detour.link, str):
+        return ALL_REDUCE, detour.link
+    if detour.link.route is not Route.DIRECT:
+        return ALL_REDUCE, detour.link.refusal
+    who = (
+        "The processes" if detour.place.size == detour.place.replicas else "Each group's processes"
+    )
+    return DIRECT, f"{who} add their messages in shared memory."

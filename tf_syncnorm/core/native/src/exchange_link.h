@@ -1,0 +1,324 @@
+// One replica's link to the others on its machine: how they come to agree on a table, and how a
+// message waits there.
+//
+// They agree through the job's own all-reduce, in fields of the headers of their first two messages
+// (`Offer`). So the agreement needs no message of its own, and a process that cannot take part, or
+// has not even loaded this library, declines simply by leaving zeros there.
+//
+//   message 1   The first replica gives the table's address. The others then try to open it.
+//   message 2   Each says whether it has. If all replicas of the job have, all switch over.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "exchange_memory.h"
+
+namespace syncnorm::exchange {
+
+// The fields of a header that carry the agreement, as in headers.py.
+enum Offer { kWilling, kSeated, kProcess, kDescriptor, kToken, kOfferSize = kToken + 2 };
+
+enum Route { kUndecided, kDirect, kAllReduce };
+
+enum Outcome {
+  kWaiting,
+  kAdded,
+  kLengthsDiffer,  // The replicas are at different layers.
+  kLeftBehind,     // Another replica has given this step up, and sends a later one's message.
+  kCancelled,
+  kAborted,
+  kPeerEnded,
+  kPeerFrozen,
+  kPeerLate,
+  kStaleRow,
+  kBusy,
+};
+
+struct Settings {
+  int rank, size;  // Among the replicas that share the table.
+  int job_size;
+  bool steps_agree;  // Whether the engine makes all replicas begin the same steps.
+  // Seconds for which a peer's process may stand still, and for which a message may wait. 0 is any.
+  double frozen_limit, late_limit;
+};
+
+struct Message {
+  const char* values;
+  char* total;
+  size_t bytes;
+  bool is_double;
+  std::atomic<bool> cancelled = false;
+  int culprit = -1;  // The rank that an outcome is about.
+  // The part that is under way, and its turn, or 0 if it is not in the table.
+  size_t offset = 0;
+  uint64_t turn = 0;
+};
+
+// A link lives as long as its process, since any trace may name it.
+class Link {
+  using Clock = std::chrono::steady_clock;
+  // To sleep and be woken costs some 100 µs, and most waits between two replicas are shorter.
+  static constexpr std::chrono::microseconds kMoment{500};
+  static constexpr double kNap = 0.1;  // Seconds between two looks at the peers' health.
+
+ public:
+  explicit Link(const Settings& settings) : s_(settings) {
+    if (s_.size > Table::kMostReplicas) {
+      decline(E2BIG);
+    } else if (s_.rank == 0) {
+      take_seat(Memory::create(s_.size));
+    }
+  }
+
+  Route route() const {
+    const Memory* memory = memory_;
+    return declined_ ? kAllReduce : memory && memory->table->in_use ? kDirect : kUndecided;
+  }
+
+  // Why this replica could not make or open the table, as an `errno`; or 0 if it was not the cause.
+  int obstacle() const { return obstacle_; }
+
+  // Fills in the `Offer` of a message that is about to go through the all-reduce.
+  template <class Real>
+  void write_offer(Real* offer) const {
+    if (declined_) return;
+    const Memory* memory = memory_;
+    offer[kWilling] = 1, offer[kSeated] = memory != nullptr;
+    if (s_.rank != 0) return;
+    const Address& address = memory->address;
+    offer[kProcess] = address.process, offer[kDescriptor] = address.descriptor;
+    offer[kToken] = address.token[0], offer[kToken + 1] = address.token[1];
+  }
+
+  // Takes the sum of the offers of `senders` replicas. One that sits out may still offer later.
+  template <class Real>
+  void read_offers(const Real* sum, Real senders) {
+    steps_ = 0;
+    if (route() != kUndecided) return;
+    if (sum[kSeated] == s_.job_size && memory_) {
+      table().in_use = true;
+    } else if (sum[kWilling] < senders) {
+      decline(0);
+    } else if (!memory_ && sum[kProcess] > 0) {
+      const int token[] = {int(sum[kToken]), int(sum[kToken + 1])};
+      take_seat(
+          Memory::open({int(sum[kProcess]), int(sum[kDescriptor]), {token[0], token[1]}}, s_.size));
+    }
+  }
+
+  // Sends a message, and waits a moment for its total. After `kWaiting`, call `wait_aside`.
+  Outcome send(Message& message) {
+    if (busy_.exchange(true)) return kBusy;
+    const auto end = Clock::now() + kMoment;
+    Outcome outcome;
+    while ((outcome = advance(message)) == kWaiting) {
+      if (Clock::now() > end) return kWaiting;
+      sched_yield();  // With more replicas than cores, the one that we wait for may need this core.
+    }
+    if (outcome == kLeftBehind) return left_behind_ = true, kWaiting;
+    busy_ = false;
+    return outcome;
+  }
+
+  // Hands the wait to the link's own thread, which sleeps until it can call `done`. TensorFlow may
+  // have a single thread for ops, and what a peer waits for may be queued on that thread.
+  void wait_aside(Message& message, std::function<void(Outcome)> done) {
+    {
+      std::lock_guard lock(mutex_);
+      waiting_ = &message, done_ = std::move(done);
+    }
+    handed_over_.notify_one();
+  }
+
+  // Any thread may call these.
+  void cancel(Message& message) { message.cancelled = true, table().ring(); }
+  void abort() { aborted_ = true; }
+  void begin_step() { ++steps_; }
+
+  // Between two messages: sends nothing until all replicas sit out.
+  void sit_out() {
+    if (route() != kDirect) return;
+    steps_ = 0, interrupted_ = false;
+    table().sit_out(s_.rank, s_.size);
+  }
+
+  // For good. A forked child runs its parent's exit handlers, and must not give up the parent's
+  // seat.
+  void leave() {
+    declined_ = true;
+    if (memory_ && table().seat(s_.rank).process == getpid()) table().seat(s_.rank).left = true;
+  }
+
+ private:
+  Table& table() const { return *memory_.load()->table; }
+
+  void decline(int obstacle) { obstacle_ = obstacle, declined_ = true; }
+
+  void take_seat(Memory* memory) {
+    if (!memory || !memory->take_seat(s_.rank)) return decline(errno);
+    memory_ = memory;
+    std::thread([this] { serve(); }).detach();
+  }
+
+  // Takes a message as far as it goes without waiting.
+  Outcome advance(Message& message) {
+    do {
+      const size_t bytes = std::min(kRowBytes, message.bytes - message.offset);
+      if (!message.turn) {
+        if (aborted_) return kAborted;
+        const Label label = {message.bytes, message.offset, message.is_double, steps_,
+                             s_.steps_agree || interrupted_};
+        message.turn =
+            table().post(s_.rank, s_.size, label, message.values + message.offset, bytes);
+      }
+      if (!table().has_ended(message.turn)) return kWaiting;
+      const Outcome outcome = collect(message, bytes);
+      message.turn = 0;
+      if (outcome == kAdded) {
+        message.offset += bytes;
+      } else if (outcome != kWaiting) {
+        return outcome;
+      }
+    } while (message.offset < message.bytes);
+    return kAdded;
+  }
+
+  // Reads a turn that has ended. `kWaiting` means that this part must be sent again.
+  Outcome collect(Message& message, size_t bytes) {
+    rows_.clear();
+    for (int rank = 0; rank < s_.size; ++rank) {
+      const Row& row = table().seat(rank).rows[message.turn % 2];
+      if (row.turn == message.turn) {
+        rows_.push_back(&row);
+      } else if (!table().seat(rank).sits_out) {
+        return message.culprit = rank, kStaleRow;
+      }
+    }
+    const Label& own = table().seat(s_.rank).rows[message.turn % 2].label;
+    uint32_t least = own.steps, most = own.steps;
+    bool must_agree = false, alike = true;
+    for (const Row* row : rows_) {
+      const Label& other = row->label;
+      least = std::min(least, other.steps), most = std::max(most, other.steps);
+      must_agree |= other.steps_must_agree;
+      alike &= other.bytes == own.bytes && other.offset == own.offset;
+      alike &= other.is_double == own.is_double;
+    }
+    // After an error, one replica may be in its next step while another is still in the failed one.
+    // Their messages could well be of one layer, which no header would notice. So the older step
+    // fails, and the newer one waits for that replica to catch up.
+    if (must_agree && least != most) return own.steps == most ? kWaiting : kLeftBehind;
+    steps_ = 0, interrupted_ = false;
+    if (!alike) return kLengthsDiffer;
+    char* total = message.total + message.offset;
+    message.is_double ? add_rows<double>(total, bytes) : add_rows<float>(total, bytes);
+    return kAdded;
+  }
+
+  template <class Real>
+  void add_rows(char* output, size_t bytes) const {
+    Real* __restrict total = reinterpret_cast<Real*>(output);
+    std::memcpy(total, rows_[0]->data, bytes);
+    for (size_t rank = 1; rank < rows_.size(); ++rank) {
+      const Real* values = reinterpret_cast<const Real*>(rows_[rank]->data);
+      for (size_t i = 0; i < bytes / sizeof(Real); ++i) total[i] += values[i];
+    }
+  }
+
+  // The link's own thread.
+  void serve() {
+    for (;;) {
+      ++table().seat(s_.rank).pulses;
+      std::unique_lock lock(mutex_);
+      if (!handed_over_.wait_for(lock, std::chrono::milliseconds(250), [&] { return waiting_; })) {
+        continue;
+      }
+      Message& message = *std::exchange(waiting_, nullptr);
+      const auto done = std::move(done_);
+      lock.unlock();
+      Outcome outcome = std::exchange(left_behind_, false) ? kLeftBehind : wait(message);
+      if (outcome == kLeftBehind) outcome = wait_for_own_error(message);
+      busy_ = false;
+      done(outcome);
+    }
+  }
+
+  Outcome wait(Message& message) {
+    Vigil vigil(s_.size);
+    for (;;) {
+      const uint32_t rings = table().rings();
+      Outcome outcome = advance(message);
+      if (outcome != kWaiting) return outcome;
+      outcome = message.cancelled ? kCancelled : aborted_ ? kAborted : examine(message, vigil);
+      if (outcome == kWaiting) {
+        table().sleep(rings, kNap * 1e9);
+      } else if (table().withdraw(s_.rank, message.turn)) {
+        interrupted_ = true;
+        return outcome;
+      }
+    }
+  }
+
+  // The error that made a peer give this step up is often about to strike here too, as with a NaN
+  // that all replicas share. TensorFlow reports only a step's first error, and that is the better
+  // one.
+  Outcome wait_for_own_error(Message& message) {
+    const auto end = Clock::now() + std::chrono::seconds(2);
+    while (!message.cancelled && Clock::now() < end) table().sleep(table().rings(), kNap * 1e9);
+    interrupted_ = true;
+    return message.cancelled ? kCancelled : kLeftBehind;
+  }
+
+  // What one wait has seen of the peers. It measures time in its own looks, because a clock would
+  // also count the hours for which a scheduler may suspend the whole job.
+  struct Vigil {
+    explicit Vigil(int size) : pulses(size), last_pulse(size) {}
+    Clock::time_point last_look = Clock::now();
+    double seconds = 0;
+    std::vector<uint64_t> pulses;
+    std::vector<double> last_pulse;
+  };
+
+  Outcome examine(Message& message, Vigil& vigil) {
+    if (Clock::now() - vigil.last_look < std::chrono::duration<double>(kNap)) return kWaiting;
+    vigil.last_look = Clock::now(), vigil.seconds += kNap;
+    ++table().seat(s_.rank).pulses;
+    for (int rank = 0; rank < s_.size; ++rank) {
+      const uint64_t pulses = table().seat(rank).pulses;
+      if (pulses != std::exchange(vigil.pulses[rank], pulses))
+        vigil.last_pulse[rank] = vigil.seconds;
+      message.culprit = rank;
+      if (!memory_.load()->is_alive(rank)) return kPeerEnded;
+      const double silence = vigil.seconds - vigil.last_pulse[rank];
+      if (s_.frozen_limit > 0 && silence > s_.frozen_limit) return kPeerFrozen;
+    }
+    return s_.late_limit > 0 && vigil.seconds > s_.late_limit ? kPeerLate : kWaiting;
+  }
+
+  const Settings s_;
+  std::atomic<Memory*> memory_ = nullptr;
+  std::atomic<int> obstacle_ = 0;
+  std::atomic<uint32_t> steps_ = 0;
+  std::atomic<bool> declined_ = false, aborted_ = false, interrupted_ = false;
+
+  // Whoever sets `busy_` owns these two until the message has its outcome.
+  std::atomic<bool> busy_ = false;
+  std::vector<const Row*> rows_;
+  bool left_behind_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable handed_over_;
+  Message* waiting_ = nullptr;
+  std::function<void(Outcome)> done_;
+};
+
+}  // namespace syncnorm::exchange
