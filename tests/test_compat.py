@@ -241,7 +241,7 @@ def test_the_launcher_beneath_a_strategy_adds_with_no_merge_call(mirrored, way):
             return collectives.all_sum_aside(context, own)
 
         def turn(x):
-            return [padded.InnerSum(context)(x, 0)]
+            return [padded.InnerSum(context).all_reduce_for(x, 0)(x)]
 
         return tf.while_loop(lambda _: True, turn, [own], maximum_iterations=1)[0]
 
