@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private, stack, tracing
+from tf_syncnorm._compat import private, saved, stack, tracing
 
 Tensors = Sequence[tf.Tensor | None]
 Backward = Callable[[Tensors, Tensors], Tensors]
@@ -35,13 +35,15 @@ def attach(
     with private.stop_recording():
         values = forward()
         made, given, after = _present(values), _present(inputs), _present(after)
+        # A tape holds `gradient`, which must hold no tensor that a `Recompute` would free.
+        is_output, is_input = ([t is not None for t in own] for own in (values, inputs))
+        waiting = [None] * len(after)
 
         def gradient(*incoming: Any) -> list[Any]:
             # A graph passes None for an output that nothing uses, and a gather passes slices.
             dense = [None if dy is None else tf.convert_to_tensor(dy) for dy in incoming]
-            found = backward(_like(values, made), _like(values, dense))
-            own = [dx for x, dx in zip(inputs, found, strict=True) if x is not None]
-            return own + [None] * len(after)
+            found = backward(_like(is_output, held), _like(is_output, dense))
+            return [dx for wanted, dx in zip(is_input, found, strict=True) if wanted] + waiting
 
         if tf.executing_eagerly():
             made = [tf.identity(y) for y in made]
@@ -51,9 +53,11 @@ def attach(
             with graph._override_gradient_function(rule):
                 made = tf.identity_n(made + given + after)[: len(made)]
     # Forward mode runs `backward` at once, so any tape around it must know the outputs by then.
+    held: Sequence[tf.Tensor] = made
     private.record_operation_backprop_only("SyncNorm", made, given + after, gradient)
     private.record_operation_forwardprop_only("SyncNorm", made, given + after, gradient, None)
-    return _like(values, made)
+    held = saved.hold(made)
+    return _like(is_output, made)
 
 
 def attach_in_order(forward: Callable[[], Tensors], inputs: Tensors, backward: Backward) -> Tensors:
@@ -76,9 +80,9 @@ def _present(tensors: Tensors) -> list[tf.Tensor]:
     return [t for t in tensors if t is not None]
 
 
-def _like(layout: Tensors, present: Sequence[tf.Tensor]) -> Tensors:
+def _like(layout: list[bool], present: Sequence[tf.Tensor]) -> Tensors:
     rest = iter(present)
-    return [None if t is None else next(rest) for t in layout]
+    return [next(rest) if there else None for there in layout]
 
 
 def vectorize_elementwise(op_type: str) -> None:

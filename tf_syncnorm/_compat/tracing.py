@@ -21,7 +21,7 @@ def recording() -> bool:
 
 
 def under_tape() -> bool:
-    """Whether a tape is open, even if `tf.recompute_grad` or `Recompute` has paused it."""
+    """Whether a tape is open, even if `tf.recompute_grad` has paused it."""
     try:
         paused, resume, pause = private.tapes_paused, private.resume_tapes, private.pause_tapes
     except private.Moved:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import gradients, replay, stack, tracing
+from tf_syncnorm._compat import gradients, saved, stack, tracing
 from tf_syncnorm._compat.gradients import Tensors
 from tf_syncnorm.core import choice, headers
 from tf_syncnorm.core.headers import Header
@@ -81,6 +81,7 @@ def run(norms: Sequence[Norm], batch: Batch, kernels: Kernels | None = None) -> 
     call = _Pass(list(map(_read, norms)), batch, kernels)
     inputs = [x for norm in call.norms for x in _differentiable(norm)]
     results = call.split(batch.attach(call.forward, inputs, call.backward))
+    call.release(results)
     return call.noting_use(results) if len(norms) > 1 else results
 
 
@@ -100,30 +101,39 @@ class _Pass:
         self.plans = [Plan(batch.codec, start, width, tracing.in_xla()) for start in starts]
         self.moves = any(norm.moving for norm in norms)
         self.used: set[int] = set()
-        self.noted: list[Result] = []
+        self.noted: list[tf.Tensor] = []
 
     def forward(self) -> Tensors:
         norms, plans = self.norms, self.plans
-        self.batch, reply = replay.once(self._exchange_statistics)
+        heads = self._headers(FORWARD)
+        messages = list(map(self.kernels.statistics, norms, plans, heads))
+        reply = self._exchange(messages, heads[0], FORWARD)
+        # Whatever ops the transport is made of, a `Recompute` must not send the message again.
+        saved.keep(reply.sent, reply.total)
         applied = [self.kernels.apply(*pair, reply) for pair in zip(norms, plans, strict=True)]
         self.batch.confirm(applied[0].matched, FORWARD)
-        # Or the tape would keep the layer alive.
-        self.norms = [norm._replace(moving=None) for norm in norms]
         return [output for own in applied for output in (*own.ys, own.moments)]
 
-    def _exchange_statistics(self) -> tuple[Batch, Reply]:
-        """With the reply goes its batch, which knows the call that a backward message is of."""
-        heads = self._headers(FORWARD)
-        messages = list(map(self.kernels.statistics, self.norms, self.plans, heads))
-        return self.batch, self._exchange(messages, heads[0], FORWARD)
+    def release(self, results: list[Result]) -> None:
+        """A tape holds this pass, which must not hold the layers, or what a `Recompute` frees."""
+        saved.keep(*(own.moments for own in results))
+        # The order of the backward messages hangs on these, which are only weakly linked.
+        self.moments = [own.moments for own in results]
+        self.norms = [
+            own._replace(
+                moving=None, maps=saved.hold(own.maps), shortcuts=saved.hold(own.shortcuts)
+            )
+            for own in self.norms
+        ]
 
     def backward(self, outputs: Tensors, incoming: Tensors) -> Tensors:
         if self.moves:
             check_not_recomputed()
         kernels = choice.backward_kernels(self.kernels)
-        norms, plans = self.norms, self.plans
-        results = self.noted or self.split(outputs)
-        upstreams = list(map(_upstream, norms, results, self.split(incoming)))
+        plans = self.plans
+        norms = [own._replace(maps=[*own.maps], shortcuts=[*own.shortcuts]) for own in self.norms]
+        moments = self.noted or [own.moments for own in self.split(outputs)]
+        upstreams = list(map(_upstream, norms, moments, self.split(incoming)))
         used, self.used = self.used or set(range(len(norms))), set()
         phase = Phase(1, tuple(index for index in range(len(norms)) if index not in used))
 
@@ -144,7 +154,9 @@ class _Pass:
 
     def split(self, outputs: Tensors) -> list[Result]:
         rest = iter(outputs)
-        return [Result([next(rest) for _ in norm.maps], next(rest)) for norm in self.norms]
+        return [
+            Result([next(rest) for _ in range(len(norm.maps))], next(rest)) for norm in self.norms
+        ]
 
     def noting_use(self, results: list[Result]) -> list[Result]:
         """A tape hands `backward` zeros for an output that the loss leaves out, not None.
@@ -161,8 +173,10 @@ class _Pass:
             *ys, moments = gradients.attach(lambda: outputs, outputs, backward)
             return Result(ys, moments)
 
-        self.noted = list(itertools.starmap(noting, enumerate(results)))
-        return self.noted
+        noted = list(itertools.starmap(noting, enumerate(results)))
+        self.noted = [own.moments for own in noted]
+        saved.keep(*self.noted)
+        return noted
 
     def _headers(self, phase: Phase) -> list[Header | None]:
         return [self.batch.header(phase), *[None] * (len(self.norms) - 1)]
@@ -177,12 +191,12 @@ def _differentiable(norm: Norm) -> Tensors:
     return [*norm.maps, *weights, *norm.shortcuts, norm.gamma, norm.beta]
 
 
-def _upstream(norm: Norm, made: Result, incoming: Result) -> Upstream:
+def _upstream(norm: Norm, moments: tf.Tensor, incoming: Result) -> Upstream:
     pairs = zip(norm.maps, incoming.ys, strict=True)
     dys = [tf.zeros_like(x) if dy is None else dy for x, dy in pairs]
     for x, dy in zip(norm.maps, dys, strict=True):
         dy.set_shape(x.shape)
-    return Upstream(made.moments, dys, incoming.moments)
+    return Upstream(moments, dys, incoming.moments)
 
 
 def _read(norm: Norm) -> Norm:

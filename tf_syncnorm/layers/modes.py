@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import replay, stack, tracing
+from tf_syncnorm._compat import stack, tracing
 from tf_syncnorm._compat.tracing import building
 from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.backends.identity import Caller
@@ -28,13 +28,12 @@ def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -
 def train(calls: Sequence[Call]) -> list[Any]:
     """The outputs of one layer, or of several that have one route and use no `renorm`."""
     shards, first = [Shard(*call) for call in calls], calls[0].layer
-    batch, repeated = _batch(shards), stack.recomputing() or replay.repeating()
+    batch, repeated = _batch(shards), stack.recomputing()
     if getattr(first, "renorm", False):
-        if repeated or replay.active():
+        if repeated:
             raise ValueError(
-                f"'{first.name}' cannot use `renorm=True` under `tf.recompute_grad` or "
-                "`Recompute`: the second pass would see updated statistics and give wrong "
-                "gradients. Drop one of them."
+                f"'{first.name}' cannot use `renorm=True` under `tf.recompute_grad`: the second "
+                "pass would see updated statistics and give wrong gradients. Use `sn.Recompute`."
             )
         settle(first)
     # A session would not run the updates of that form, which no output needs.

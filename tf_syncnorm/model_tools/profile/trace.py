@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import keras, replay
+from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.gradients import attach
 from tf_syncnorm._compat.inlining import inlined_functions
@@ -80,8 +80,7 @@ class Trace:
         return y
 
     def _count_normalized(self, layer: Layer, y: Any) -> None:
-        if not replay.repeating():
-            self.multiply_adds[layer] += sum(flops.size(own.shape) for own in tf.nest.flatten(y))
+        self.multiply_adds[layer] += sum(flops.size(own.shape) for own in tf.nest.flatten(y))
 
     def _normalize(self, layer: Layer, inputs: Any, mask: Any, shortcut: Any = None) -> Any:
         """The layer's training pass, with messages that go nowhere."""

@@ -1,0 +1,99 @@
+"""Keeps a block whole that a model calls both in a wrapper and in some other way.
+
+Keras copies a model layer by layer, each from its config, and a wrapper's config holds its block.
+So a copy would get two blocks for one. A `.keras` file marks what is shared. `clone_model` is
+taught to through its private functions, and all other copies are refused.
+"""
+
+import functools
+import importlib
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from tf_syncnorm._compat import KERAS_3, derived, keras, saving
+from tf_syncnorm._compat.graphs import has_graph
+from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.layers.recompute.private_checkpoints import Transparent, unwrapped
+
+_SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
+SPLIT = (
+    "'{}' would become two layers, one in a `Recompute` and one elsewhere. Save the model as a "
+    "`.keras` file, or make all calls of that block through one `Recompute`."
+)
+
+
+def shared_blocks(model: Layer) -> list[Layer]:
+    """The blocks that several of the model's own layers stand for."""
+    blocks = list(map(unwrapped, set(model.layers))) if has_graph(model) else []
+    return [block for block in blocks if blocks.count(block) > 1]
+
+
+def in_config_of_sharing_model(wrapper: Layer) -> bool:
+    """Whether the model that is asking for the wrapper's config shares its block."""
+    callers = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    asking = (f.f_locals.get("self") for f in callers if f.f_code.co_name == "get_config")
+    model = next((own for own in asking if isinstance(own, keras.Model)), None)
+    return unwrapped(wrapper) in shared_blocks(model)
+
+
+@saving.before_older_formats
+def _check_whole(model: Layer, _: bool) -> None:
+    for layer in saving.layers(model):
+        if shared := shared_blocks(layer):
+            raise ValueError(SPLIT.format(shared[0].name))
+
+
+def _cloner() -> Callable[[Layer], Layer]:
+    """Keras's default `clone_function`, but a wrapper's block is cloned as a layer of the model."""
+
+    clones: dict[int, Any] = {}
+
+    def clone(layer: Any) -> Any:
+        if id(layer) not in clones:
+            clones[id(layer)] = new(layer)
+        return clones[id(layer)]
+
+    def new(layer: Any) -> Any:
+        if isinstance(layer, Transparent):
+            return layer._around(clone(layer.block))
+        if has_graph(layer) and any(map(shared_blocks, saving.layers(layer))):
+            return keras.models.clone_model(layer)
+        return type(layer).from_config(layer.get_config())
+
+    return clone
+
+
+def _with_our_default(usual: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    given = inspect.signature(usual).bind(*args, **kwargs).arguments
+    name = "clone_function" if KERAS_3 else "layer_fn"
+    return usual(**given | {name: given.get(name) or _cloner()})
+
+
+def loaded_once(load: Callable[..., Layer], config: Any, *args: Any, **kwargs: Any) -> Layer:
+    """`load(config)`, unless the `.keras` file marks that layer as one that is loaded already.
+
+    Keras 2 writes that mark, but drops it as it reads the config of one of its own classes.
+    """
+    mark = config.get("shared_object_id") if isinstance(config, dict) else None
+    if KERAS_3 or mark is None or not derived.in_keras_file():
+        return load(config, *args, **kwargs)
+    marks = importlib.import_module(f"{_SOURCE}.saving.serialization_lib")
+    if marks.get_shared_object(mark) is None:
+        marks.record_object_after_deserialization(load(config, *args, **kwargs), mark)
+    return marks.get_shared_object(mark)
+
+
+@functools.cache
+def clone_through_wrappers() -> None:
+    """From the first wrapper on. A program that has none clones as it always did."""
+    older = "_clone_functional_model", "_clone_sequential_model"
+    for name in ("_wrap_clone_function",) if KERAS_3 else older:
+        saving.patch(f"{_SOURCE}.models.cloning", name, _with_our_default)
+
+
+if not KERAS_3:  # A file may name the block before it names a wrapper.
+    saving.patch(
+        f"{_SOURCE}.layers", "deserialize", lambda load, _, a, k: loaded_once(load, *a, **k)
+    )
