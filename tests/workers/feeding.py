@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import keras
+from tests.helpers import KERAS_3, keras
 from tests.workers import checks
 from tf_syncnorm.model_tools.shared.job import Job
 
@@ -55,8 +55,8 @@ class Run:
 class Batches(keras.utils.Sequence):
     """It shuffles between epochs, as most do, and adds noise."""
 
-    def __init__(self, generator=np.random):
-        super().__init__()
+    def __init__(self, generator=np.random, **options):
+        super().__init__(**options)
         self.generator, self.rows = generator, np.arange(COUNT)
 
     def __len__(self):
@@ -67,7 +67,8 @@ class Batches(keras.utils.Sequence):
         return ids + np.random.uniform(0, 0.1, ids.shape).astype("f4"), ids
 
     def on_epoch_end(self):
-        self.generator.shuffle(self.rows)
+        if self.generator:
+            self.generator.shuffle(self.rows)
 
 
 def pairs(ids=IDS):
@@ -98,6 +99,12 @@ def fit_sees_each_sample_once_or_refuses(world):
     assert tf.compat.v1.get_seed(None) == (None, None)
     run.assert_sees_each_sample_once(Batches())
     assert set(np.rint(run.seen[0])) != set(np.rint(run.seen[1]))
+    if KERAS_3:
+        run.assert_sees_each_sample_once(Batches(workers=2), validation_data=Batches(workers=2))
+        run.fit(Batches(None), steps_per_epoch=3, shuffle=False)
+        assert [np.rint(ids[::4]).tolist() for ids in run.seen] == [
+            [8 * batch + 4 * world.rank for batch in epoch] for epoch in ([0, 1, 2], [3, 4, 0])
+        ]
     run.assert_sees_each_sample_once(pairs().map(noisy).shuffle(COUNT, seed=1).batch(8))
     run.assert_sees_each_sample_once(from_files(folder, shuffle=4))
     options = tf.data.Options()

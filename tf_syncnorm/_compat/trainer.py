@@ -28,10 +28,7 @@ def mend(model: Any, workers: bool) -> None:
     def build_on_one_share(iterator: Any = None, data_batch: Any = None) -> None:
         # Keras averages the replicas' shares for this, which fails between workers.
         if has_call(model):
-            for *_, batches in iterator or ():
-                data_batch = strategy.experimental_local_results(next(batches))[0]
-                break
-            build(data_batch=data_batch)
+            build(data_batch=data_batch if iterator is None else _first_batch(strategy, iterator))
         with strategy.scope():
             for variable in _misadded(model):
                 _add_on_read(variable)
@@ -52,6 +49,16 @@ def mend(model: Any, workers: bool) -> None:
         test_function=None,
     )
     _mend_optimizers(model)
+
+
+def _first_batch(strategy: tf.distribute.Strategy, iterator: Any) -> Any:
+    adapter = iterator.data_adapter
+    if hasattr(adapter, "py_dataset"):
+        # Its threads would read ahead, and then hand those batches to the first epoch as well.
+        return adapter._standardize_batch(adapter.py_dataset[0])
+    for *_, batches in iterator:
+        return strategy.experimental_local_results(next(batches))[0]
+    return None
 
 
 def _mended_step(step: Step, workers: bool) -> Step:

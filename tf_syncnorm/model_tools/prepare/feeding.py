@@ -32,9 +32,11 @@ def in_one_order(model: Any, options: dict[str, Any], seed: int) -> Iterator[Non
                 options[name] = data = _Seeded(data, seed)
                 data.rehearse()
             order.require(model.distribute_strategy, data, name)
-        if isinstance(x := options.get("x"), _Seeded) and options.get("shuffle", True):
-            # With `steps_per_epoch`, Keras 3 reads on across the end of an epoch.
-            x.shuffle(each_epoch=not (KERAS_3 and options.get("steps_per_epoch")))
+        if isinstance(x := options.get("x"), _Seeded):
+            # With `steps_per_epoch`, Keras 3 would read ahead into the next epoch while the hooks
+            # shuffle, each worker by another amount.
+            count = options.pop("steps_per_epoch", None) if KERAS_3 else None
+            x.arrange(bool(options.get("shuffle", True)), count)
             options["shuffle"] = False
         # Before 3.16, Keras shuffles arrays with TensorFlow's global seed, or else by chance.
         with datasets.seeded(seed) if batches.is_arrays(x) else contextlib.nullcontext():
@@ -65,30 +67,42 @@ class _Seeded(keras.utils.Sequence):
         names = ("workers", "use_multiprocessing", "max_queue_size") if KERAS_3 else ()
         super().__init__(**{name: getattr(data, name) for name in names})
         self.data, self.random = data, random.Random(seed)
-        self.order: list[int] | None = None
-        self.reshuffles = False
+        self.shuffles = False
+        self.steps: int | None = None
+        self.order = list(range(len(self)))
+        self.waiting: list[int] = []
 
     def __len__(self) -> int:
-        return batches.length(self.data)
+        return self.steps or batches.length(self.data)
 
     def __getitem__(self, index: int) -> Any:
-        return self.data[index if self.order is None else self.order[index]]
+        return self.data[self.order[index]]
 
     def rehearse(self) -> None:
         """Passes an epoch, so that hooks which shuffle in another way show before the first."""
         self.on_epoch_begin()
         self.on_epoch_end()
 
-    def shuffle(self, each_epoch: bool = True) -> None:
-        self.order, self.reshuffles = self.random.sample(range(len(self)), len(self)), each_epoch
+    def arrange(self, shuffles: bool, steps: int | None) -> None:
+        """With `steps`, an epoch has that many batches, and the next goes on from there."""
+        self.shuffles, self.steps = shuffles, steps
+        self._draw()
+        self.waiting = []  # Keras 3 draws again as the first epoch begins.
 
     def on_epoch_begin(self) -> None:
         self._run_hook("on_epoch_begin")
+        self._draw()
 
     def on_epoch_end(self) -> None:
         self._run_hook("on_epoch_end")
-        if self.reshuffles:
-            self.shuffle()
+        if not KERAS_3:  # It has no other hook.
+            self._draw()
+
+    def _draw(self) -> None:
+        indices, size = range(batches.length(self.data)), len(self)
+        while indices and len(self.waiting) < size:
+            self.waiting += self.random.sample(indices, len(indices)) if self.shuffles else indices
+        self.order, self.waiting = self.waiting[:size], self.waiting[size:]
 
     def _run_hook(self, name: str) -> None:
         with _keeping_random_state():
