@@ -38,7 +38,7 @@ def in_one_order(model: Any, options: dict[str, Any], seed: int) -> Iterator[Non
             count = options.pop("steps_per_epoch", None) if KERAS_3 else None
             x.arrange(bool(options.get("shuffle", True)), count)
             options["shuffle"] = False
-        # Before 3.16, Keras shuffles arrays with TensorFlow's global seed, or else by chance.
+        # Keras 2 shuffles arrays with TensorFlow's global seed, or else by chance.
         with datasets.seeded(seed) if batches.is_arrays(x) else contextlib.nullcontext():
             yield
 
