@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, derived, graphs, in_place, keras, saving, stock_moments
+from tf_syncnorm._compat import (
+    KERAS_3,
+    derived,
+    graphs,
+    in_place,
+    keras,
+    saving,
+    stock_moments,
+    twins,
+)
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer
@@ -41,6 +50,7 @@ class Change(NamedTuple):
         """It cannot fail, once `in_place.prepare` has created any new variables."""
         was = next(c for c in type(self.layer).__mro__ if c in _plain_classes())
         in_place.become(self.layer, self.new, self.settings, was, self.subclass)
+        twins.follow(self.layer, self.new, self.settings)
 
 
 def make(layer: Layer, to: str, options: Options) -> Change:
