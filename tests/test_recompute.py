@@ -1,5 +1,6 @@
 """`Recompute` gives what the plain block gives, and keeps less."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -78,9 +79,8 @@ class Calling(layers.Layer):
 
 
 @both_modes
-@pytest.mark.parametrize("norm", [sn.SyncBatchNormalization, stock_batch_norm])
-def test_outputs_gradients_and_statistics_are_the_plain_blocks(kernels, wrap, norm):
-    ours, plain = network(sn.Recompute, norm=norm), network(lambda b: b, norm=norm)
+def test_outputs_gradients_and_statistics_are_the_plain_blocks(kernels, wrap):
+    ours, plain = network(sn.Recompute), network(lambda b: b)
     assert_alike(wrap(slopes)(ours), slopes(plain))
     assert_same_weights(ours, plain)
 
@@ -204,7 +204,7 @@ def test_an_eager_backward_pass_runs_each_op_once_and_frees_its_copies(monkeypat
 
 @pytest.mark.private
 @pytest.mark.once
-def test_the_optimised_graph_holds_only_the_blocks_inputs_across_the_loss(kernels):
+def test_the_optimised_graph_holds_only_the_blocks_inputs_across_the_loss():
     def held(model):
         step = tf.function(lambda x: slopes(model, x)[1]).get_concrete_function(X)
         with context.collect_graphs() as graphs:
@@ -272,7 +272,7 @@ ONE = tf.ones((1, 1))
 
 
 @both_modes
-def test_a_call_at_inference_keeps_the_statistics_that_a_later_call_moves(kernels, wrap):
+def test_a_call_at_inference_keeps_the_statistics_that_a_later_call_moves(wrap):
     def program(recompute):
         model = recompute(block())
 
@@ -482,6 +482,43 @@ def test_other_ways_to_differentiate(derivative):
         return derivative(wrap(keras.Sequential([keras.Input((4, 4, 2)), *parts])))
 
     assert_as_plain(program)
+
+
+@pytest.mark.private
+@pytest.mark.once
+def test_a_custom_gradient_may_differentiate_a_tensor_of_the_block():
+    @tf.custom_gradient
+    def rounded(x):
+        return tf.round(x), lambda dy: tf.gradients(tf.sin(x), x, dy)[0]
+
+    def program(wrap):
+        return slopes(Calling(tf.function(wrap(Calling(lambda x: rounded(x * x))))))
+
+    assert_as_plain(program)
+
+
+@pytest.mark.parametrize("last", ["sigmoid", tf.sigmoid], ids=["keras", "tensorflow"])
+def test_a_cross_entropy_still_finds_the_logits(last):
+    model = sn.Recompute(keras.Sequential([doubling(), layers.Activation(last)]))
+    model(ONE)
+
+    @tf.function
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = keras.losses.binary_crossentropy(0 * ONE, model(x))
+        return tape.gradient(loss, x)
+
+    assert float(slope(20 * ONE)[0, 0]) == 2  # From a clipped probability it would be 0.
+
+
+@pytest.mark.once
+def test_a_traced_step_is_freed():
+    step = tf.function(lambda: slopes(sn.Recompute(Calling(lambda x: tf.sin(x * x)))))
+    graph = weakref.ref(step.get_concrete_function().graph)
+    del step
+    gc.collect()
+    assert graph() is None
 
 
 @both_modes

@@ -17,7 +17,6 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm._compat import derived, keras, models, saved, saving, tracing
-from tf_syncnorm._compat.masks import attached_mask, with_mask
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import nesting
 from tf_syncnorm.layers.recompute import private, private_checkpoints, private_sharing
@@ -112,7 +111,7 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
         return layer
 
     def _around(self, block: Layer) -> "Recompute":
-        return self._with_block(block, super().get_config())
+        return self._with_block(block, self.get_config())
 
 
 @tf.autograph.experimental.do_not_convert
@@ -127,8 +126,5 @@ def _recording() -> Iterator[Callable[[Any], Any]]:
         return
     recording = EagerRecording() if eager else GraphRecording()
 
-    def output(y: Any) -> Any:
-        return with_mask(recording.output(y), attached_mask(y)) if isinstance(y, tf.Tensor) else y
-
     with saved.using(recording), private.watching_ops(recording.note):
-        yield tf.autograph.experimental.do_not_convert(lambda ys: tf.nest.map_structure(output, ys))
+        yield tf.autograph.experimental.do_not_convert(recording.outputs)

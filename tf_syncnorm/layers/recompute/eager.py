@@ -36,8 +36,8 @@ class EagerRecording:
         # An accumulator forgets a tangent when its tensor is freed.
         return tensors if private.has_tangents(tensors) else _Held([*map(self._source, tensors)])
 
-    def output(self, tensor: tf.Tensor) -> tf.Tensor:
-        return tensor
+    def outputs(self, nest: Any) -> Any:
+        return nest
 
     def _source(self, tensor: tf.Tensor) -> Any:
         return self._recipes.get(private.tape_id(tensor), tensor)

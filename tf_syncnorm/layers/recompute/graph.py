@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm._compat import gradients, stack, tracing
+from tf_syncnorm._compat.masks import attached_mask, with_mask
 from tf_syncnorm.layers.recompute import private, repeatable
 
 _MEASURES = "Shape", "ShapeN", "Size", "Rank"
@@ -40,10 +41,23 @@ class GraphRecording:
         """A symbolic tensor takes no memory. What counts is which ops read it."""
         return tensors
 
-    def output(self, tensor: tf.Tensor) -> tf.Tensor:
-        if not (self.steps and tf.is_symbolic_tensor(tensor) and repeatable.worth_freeing(tensor)):
-            return tensor
-        return private.noticing_gradient(tensor, functools.partial(self._reached, object()))
+    def outputs(self, nest: Any) -> Any:
+        """The block's outputs, through which we learn that the backward pass has come to it."""
+        return tf.nest.map_structure(self._output, nest)
+
+    def _output(self, y: Any) -> Any:
+        if not (tf.is_symbolic_tensor(y) and repeatable.worth_freeing(y)):
+            return y
+        # Keras's cross-entropies go round the last activation, which they find by its op or by an
+        # attribute. Without that they would clip the probabilities, and give other gradients.
+        if y.op.type in ("Softmax", "Sigmoid"):
+            activation = tf.nn.softmax if y.op.type == "Softmax" else tf.sigmoid
+            marked = activation(self._output(y.op.inputs[0]))
+        else:
+            marked = private.noticing_gradient(y, functools.partial(self._reached, object()))
+        if (logits := getattr(y, "_keras_logits", None)) is not None:
+            marked._keras_logits = self._output(logits)
+        return with_mask(marked, attached_mask(y))
 
     def _reached(self, output: object, dy: Any) -> None:
         """The backward pass has come to one of the block's outputs."""
@@ -114,10 +128,15 @@ class _SecondRun:
 
     def in_place_of(self, tensor: tf.Tensor) -> tf.Tensor:
         """A copy, whose own gradient goes to `tensor`. So higher derivatives are the plain ones."""
-        if self._last_derivative:
-            return tf.stop_gradient(self._copy(tensor))
-        # This leaves an edge from `tensor` whose value nothing uses. Grappler and XLA drop it.
-        return gradients.attach(lambda: [self._copy(tensor)], [tensor], lambda _, dys: dys)[0]
+        if not self._last_derivative:
+            # This leaves an edge from `tensor` whose value nothing uses. Grappler and XLA drop it.
+            return gradients.attach(lambda: [self._copy(tensor)], [tensor], lambda _, dys: dys)[0]
+        # A custom gradient may itself call `tf.gradients`, which would need that edge.
+        if private.in_custom_gradient_function():
+            return tensor
+        copy = tf.stop_gradient(self._copy(tensor))
+        private.same_to_tapes(copy, tensor)
+        return copy
 
     def _copy(self, tensor: tf.Tensor) -> tf.Tensor:
         steps: dict[tf.Operation, repeatable.Step] = {}

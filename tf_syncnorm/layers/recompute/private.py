@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private
+from tf_syncnorm._compat import private, stack
 
 Attributes = dict[str, Any]
 Note = Callable[[str, Sequence[Any], Attributes, Sequence[Any]], None]
@@ -144,6 +144,11 @@ def gradient_keeps_all() -> bool:
     """
     of_loop = isinstance(tf.compat.v1.get_default_graph(), private.LoopGradientGraph)
     return of_loop or not all(map(_is_first_order, _gradient_builders()))
+
+
+def in_custom_gradient_function() -> bool:
+    """Whether a graph's `tf.custom_gradient` is running the user's backward function."""
+    return stack.called_from("tape_grad_fn")
 
 
 def _gradient_builders() -> Iterator[Any]:
