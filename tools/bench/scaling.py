@@ -1,6 +1,10 @@
 """A new image size at every step, what a message adds to a layer, and what `Recompute` saves."""
 
+import os
+import re
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -48,7 +52,15 @@ def _without_weights(model: Any, x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]
     return train_step(model, x, dy)[:2]
 
 
-def recomputing() -> Row:
+def compiled_mb(model: Any, shape: tuple[int, ...], dumps: Path) -> float:
+    """All the buffers that XLA assigns to a step, from the report that it writes into `dumps`."""
+    step, x = tf.function(partial(train_step, model), jit_compile=True), tf.zeros(shape)
+    step.experimental_get_compiler_ir(x, x)("optimized_hlo")
+    report = max(dumps.glob("*memory-usage-report.txt"), key=os.path.getmtime)
+    return round(int(re.findall(r"Total bytes: (\d+)", report.read_text())[0]) / 2**20, 1)
+
+
+def recomputing(dumps: Path) -> Row:
     """A 3-D network of 8 blocks, each with two convolutions, norms and ReLUs."""
     shape, layers = (1, 32, 64, 64, 16), tf.keras.layers
 
@@ -57,15 +69,24 @@ def recomputing() -> Row:
         return tf.keras.Sequential([tf.keras.Input(shape[1:]), *(kind() for kind in kinds * 2)])
 
     inputs, jobs = Inputs(tf.distribute.get_strategy(), shape, "float32"), {}
+    compiled = {}
     for name in ("plain", "recompute"):
         blocks = (block() if name == "plain" else sn.Recompute(block()) for _ in range(8))
         model = tf.keras.Sequential([tf.keras.Input(shape[1:]), *blocks])
         jobs[name] = inputs.job(partial(train_step, model))
-    times = timing.interleave(jobs, 7)
-    return {name: times[name] | {"step_mb": timing.step_memory_mb(jobs[name])} for name in jobs}
+        compiled[name] = compiled_mb(model, shape, dumps)
+    times = timing.interleave(jobs, 15)
+    return {
+        name: times[name] | {"step_mb": timing.step_memory_mb(job), "xla_mb": compiled[name]}
+        for name, job in jobs.items()
+    }
 
 
 if __name__ == "__main__":
-    # The first use of the native ops, which may build them, is not timed.
-    sn.ops.moments(tf.ones((2, 1)))
-    timing.emit({"sizes": new_sizes(), "messages": messages(), "recompute": recomputing()})
+    with tempfile.TemporaryDirectory() as dumps:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dumps}"
+        # The first use of the native ops, which may build them, is not timed.
+        sn.ops.moments(tf.ones((2, 1)))
+        timing.emit(
+            {"sizes": new_sizes(), "messages": messages(), "recompute": recomputing(Path(dumps))}
+        )
