@@ -35,3 +35,14 @@ def outcomes(simulated, tmp_path_factory, request):
 @pytest.mark.parametrize("name", CHECKS)
 def test_that(outcomes, name):
     assert (outcomes / name / "passed").exists(), (outcomes / name / "outcome").read_text()[-8000:]
+
+
+@pytest.mark.parametrize("gpus", [1, 3])
+def test_the_command_for_a_real_gpu_runs_without_tensorflow(simulated, tmp_path, gpus):
+    (tmp_path / "tensorflow.py").write_text("raise ImportError('TensorFlow is not installed.')")
+    *start, python = simulated
+    settings = f"CUDA_SIMULATOR_GPUS={gpus}", f"PYTHONPATH={tmp_path}"
+    output = run(*start, *settings, python, "-m", "tools.gpu_check", "values", "times", "--quick")
+    count = 36 + 2 * max(gpus, 2)
+    assert f"{count} of {count} layers meet the oracle." in output
+    assert "| Group norm, channels first | (2, 64, 3, 3) |" in output

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -17,13 +16,11 @@
 #include "machine.h"
 
 using namespace simulator;
-using Clock = std::chrono::steady_clock;
 
 struct CUevent_st {
   int device;
   Mark mark = {};  // Of its latest record.
   bool counted = true;
-  Clock::time_point time = {};
 };
 
 struct CUmod_st {
@@ -301,7 +298,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   if (event->device != stream->device) {
     return refuse(CUDA_ERROR_INVALID_HANDLE, "an event is recorded on a stream of another GPU");
   }
-  event->mark = enqueue(stream, {[event] { event->time = Clock::now(); }, nullptr});
+  event->mark = enqueue(stream, {});
   event->counted = false;
   return kOk;
 }
@@ -320,11 +317,6 @@ CUresult cuEventQuery(CUevent event) {
 CUresult cuEventSynchronize(CUevent event) {
   count_wait(event), wait(event->mark);
   return sticky_error();
-}
-
-CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
-  const std::chrono::duration<float, std::milli> elapsed = end->time - start->time;
-  return give(milliseconds, elapsed.count());
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {

@@ -1,0 +1,64 @@
+"""The host's time for a layer under MirroredStrategy, on simulated GPUs whose kernels take none.
+
+The simulator's calls cost next to nothing, so this is the time of TensorFlow's host code and ours.
+
+    python -m tools.cuda_simulator --gpus 2 python -m tools.bench.simulated
+"""
+
+import os
+from unittest import mock
+
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from tf_syncnorm.backends.direct import gpus, switch
+from tools import cuda_simulator
+from tools.bench import timing
+from tools.bench.timing import Job, Row
+
+DEPTH, ROUNDS, SHAPE = 50, 60, (2, 5, 5, 16)
+# The layers' `synchronized`, and the switch of the exchange.
+VARIANTS = {"no_sync": (False, "1"), "direct": (True, "1"), "nccl": (True, "0")}
+
+
+def chain(strategy: tf.distribute.Strategy, depth: int, synchronized: bool, direct: str) -> Job:
+    with strategy.scope():
+        layers = [sn.SyncBatchNormalization(synchronized=synchronized) for _ in range(depth)]
+        for layer in layers:
+            layer.build((None, *SHAPE[1:]))
+
+    def replica() -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(y := (x := tf.ones(SHAPE)))
+            for layer in layers:
+                y = layer(y, training=True)
+        return tape.gradient(y, x, x)
+
+    with mock.patch.dict(os.environ, {switch.SWITCH: direct}):
+        return timing.finished(lambda: timing.run_flat(strategy, replica, ()))
+
+
+def waits(job: Job) -> int:
+    job()
+    cuda_simulator.take_counts()
+    job()
+    return cuda_simulator.take_counts()["wait"]
+
+
+def measure() -> Row:
+    strategy = tf.distribute.MirroredStrategy()
+    count = strategy.num_replicas_in_sync
+    if obstacle := gpus.obstacle(strategy.extended.worker_devices):
+        raise SystemExit(obstacle)
+    with cuda_simulator.kernels("skip"):
+        jobs = {name: chain(strategy, DEPTH, *options) for name, options in VARIANTS.items()}
+        added = {
+            name: (waits(job) - waits(chain(strategy, 1, *VARIANTS[name]))) / (DEPTH - 1) / count
+            for name, job in jobs.items()
+        }
+        times = timing.interleave(jobs, ROUNDS)
+    return {"gpus": count, "layers": DEPTH, "times": times, "waits": added}
+
+
+if __name__ == "__main__":
+    timing.emit(measure())
