@@ -8,6 +8,7 @@ The simulator's calls cost next to nothing, so this is the time of TensorFlow's 
 import os
 from unittest import mock
 
+import numpy as np
 import tensorflow as tf
 
 import tf_syncnorm as sn
@@ -16,20 +17,22 @@ from tools import cuda_simulator
 from tools.bench import timing
 from tools.bench.timing import Job, Row
 
-DEPTH, ROUNDS, SHAPE = 50, 60, (2, 5, 5, 16)
+DEPTH, ROUNDS, SHAPE = 50, 60, (2, 25, 16)
 # The layers' `synchronized`, and the switch of the exchange.
 VARIANTS = {"no_sync": (False, "1"), "direct": (True, "1"), "nccl": (True, "0")}
 
 
 def chain(strategy: tf.distribute.Strategy, depth: int, synchronized: bool, direct: str) -> Job:
     with strategy.scope():
+        inputs = tf.Variable(np.ones(SHAPE, "f4"))
         layers = [sn.SyncBatchNormalization(synchronized=synchronized) for _ in range(depth)]
         for layer in layers:
             layer.build((None, *SHAPE[1:]))
 
     def replica() -> tf.Tensor:
+        x = tf.identity(inputs)  # Grappler would work out a layer on a constant.
         with tf.GradientTape() as tape:
-            tape.watch(y := (x := tf.ones(SHAPE)))
+            tape.watch(y := x)
             for layer in layers:
                 y = layer(y, training=True)
         return tape.gradient(y, x, x)

@@ -117,7 +117,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     return give(value, number);
   switch (attribute) {
     HAS(COMPUTE_CAPABILITY_MAJOR, 9)
-    HAS(MULTIPROCESSOR_COUNT, setting("MULTIPROCESSORS", 132))
+    HAS(MULTIPROCESSOR_COUNT, 132)
     HAS(WARP_SIZE, 32)
     HAS(MAX_THREADS_PER_BLOCK, 1024)
     HAS(MAX_THREADS_PER_MULTIPROCESSOR, 2048)
@@ -362,8 +362,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
   });
   if (foreign) return refuse(CUDA_ERROR_ILLEGAL_ADDRESS, name + " has a pointer outside its GPU");
   count(name);
-  const auto run = [launch, mode = int(kernels)] {
-    const char* error = mode == kRun ? launch() : mode == kFault ? "it was told to fault" : nullptr;
+  const int mode = kernels;
+  if (mode == kSkip) return kOk;
+  const auto run = [launch, mode] {
+    const char* error = mode == kFault ? "it was told to fault" : launch();
     if (error) set_sticky_error(refuse(CUDA_ERROR_ILLEGAL_ADDRESS, error));
   };
   enqueue(stream, {run, nullptr});

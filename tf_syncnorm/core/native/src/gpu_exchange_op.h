@@ -50,9 +50,9 @@ struct Meeting {
   absl::Status status;
 };
 
-// The step, the iteration of its loop, and the message's name. Steps on several threads, or one
+// The step, the iteration of its loop, and a hash of the message's name. Steps on several threads, or one
 // that follows a failed step, thus never meet.
-using Key = std::tuple<int64_t, uint64_t, int64_t, std::string>;
+using Key = std::tuple<int64_t, uint64_t, int64_t, size_t>;
 
 inline std::mutex mutex;
 inline std::map<Key, std::shared_ptr<Meeting>> meetings;
@@ -79,13 +79,14 @@ class Kernel : public tf::AsyncOpKernel {
  public:
   explicit Kernel(tf::OpKernelConstruction* c) : AsyncOpKernel(c) {
     OP_REQUIRES_OK(c, c->GetAttr("group", &group_));
-    OP_REQUIRES_OK(c, c->GetAttr("key", &key_));
+    std::string key;
+    OP_REQUIRES_OK(c, c->GetAttr("key", &key));
     OP_REQUIRES_OK(c, c->GetAttr("rank", &rank_));
     OP_REQUIRES_OK(c, c->GetAttr("size", &size_));
     OP_REQUIRES_OK(c, c->GetAttr("delay_ms", &delay_ms_));
     OP_REQUIRES_OK(c, failure(rank_ < size_ ? nullptr : "this GPU is not in the group"));
     OP_REQUIRES_OK(c, failure(syncnorm_open_gpu_message ? nullptr : "it is not loaded"));
-    key_ += group_;
+    key_ = std::hash<std::string>()(key + group_);
   }
 
   void ComputeAsync(tf::OpKernelContext* c, DoneCallback done) override {
@@ -151,7 +152,8 @@ class Kernel : public tf::AsyncOpKernel {
     return absl::OkStatus();
   }
 
-  std::string group_, key_;
+  std::string group_;
+  size_t key_;
   int rank_, size_, delay_ms_;
 };
 
