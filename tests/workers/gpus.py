@@ -30,9 +30,10 @@ from tests.cases import cases, find, run_on_strategy, step
 from tests.gpu_graph import executed
 from tests.helpers import keras
 from tests.kernel_cases import Trial, every_kernel
-from tf_syncnorm.backends.direct import gpus, switch
+from tf_syncnorm.backends.direct import gpus, routes, switch
 from tf_syncnorm.core.native import cache, compiler, devices, library, nvrtc
 from tools import cuda_simulator as simulator
+from tools import fork
 
 CHECKS = {}
 
@@ -279,6 +280,50 @@ def horovod_copies_only_the_message_to_the_gpu():
     assert (added["copy to a GPU"], added["TensorFlow's kernel"]) == (2, 0), added
     case = find("far_from_zero", 1)
     case.check(0, traced(step)(case.layer(backend="horovod"), *case.inputs(0)))
+
+
+@on(1, horovod=fork.horovod, workers=fork.workers)
+def between_processes_a_message_is_copied_once_each_way(launch):
+    def job(rank):
+        if launch is fork.horovod:
+            sys.modules["horovod.tensorflow"].init()
+            strategy = tf.distribute.get_strategy()
+        else:
+            strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        case, x = find("far_from_zero"), tf.constant(np.ones((2, 3, 4), "f4"))
+
+        def chain(depth):
+            with strategy.scope():
+                layers = [case.layer() for _ in range(depth)]
+
+            def replica(x):
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    y = functools.reduce(lambda y, layer: layer(y, training=True), layers, x)
+                return tape.gradient(y, x, x)
+
+            return functools.partial(traced(lambda x: strategy.run(replica, (x,))), x)
+
+        added = added_by_a_layer(chain)
+        # For each of the two messages, the host also reads whether the headers matched.
+        assert (added["copy to a GPU"], added["copy to the host"]) == (2, 2 + 2), added
+        assert not added["TensorFlow's kernel"] and not added["ncclAllReduce"], added
+        with strategy.scope():
+            layer = case.layer()
+        whole = traced(lambda *own: strategy.run(functools.partial(step, layer), own))
+        case.check(rank, whole(*case.inputs(rank)))
+
+    launch(2, job)
+
+
+@on(2)
+def check_names_the_route_and_why():
+    strategy = tf.distribute.MirroredStrategy()
+    route, why = routes.find(strategy, "auto", None)
+    assert route == "direct" and "their own streams" in why
+    os.environ[switch.SWITCH] = "0"
+    route, why = routes.find(strategy, "auto", None)
+    assert route == "all-reduce" and f"{switch.SWITCH}=0" in why
 
 
 # Faults

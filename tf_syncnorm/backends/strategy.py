@@ -49,11 +49,12 @@ class InProcess:
         local = own % len(context.strategy.extended.worker_devices)
         self.size, self.rank = size, local % size
         self._members = slice(local - self.rank, local - self.rank + size)
+        self.devices = context.strategy.extended.worker_devices[self._members]
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         parts, strategy = self.meeting(message, phase)[self._members], self.context.strategy
-        if gpus.serves(devices := strategy.extended.worker_devices[self._members]):
-            return gpus.all_sum(devices, self.rank, parts)
+        if gpus.serves(self.devices):
+            return gpus.all_sum(self.devices, self.rank, parts)
         # A collective would cost logical CPUs more than a small layer, and an eager one leaks.
         grouped = len(parts) < strategy.num_replicas_in_sync
         if grouped or shares_memory(strategy) or tf.executing_eagerly():

@@ -2,10 +2,12 @@
 
 The simulator's calls cost next to nothing, so this is the time of TensorFlow's host code and ours.
 
-    python -m tools.cuda_simulator --gpus 2 python -m tools.bench.simulated
+    python -m tools.cuda_simulator --gpus 2 python -m tools.bench.simulated [VARIANT ...]
 """
 
 import os
+import sys
+from collections.abc import Sequence
 from unittest import mock
 
 import numpy as np
@@ -17,7 +19,7 @@ from tools import cuda_simulator
 from tools.bench import timing
 from tools.bench.timing import Job, Row
 
-DEPTH, ROUNDS, SHAPE = 50, 60, (2, 25, 16)
+DEPTH, ROUNDS, SHAPE = 50, 240, (2, 25, 16)
 # The layers' `synchronized`, and the switch of the exchange.
 VARIANTS = {"no_sync": (False, "1"), "direct": (True, "1"), "nccl": (True, "0")}
 
@@ -48,20 +50,21 @@ def waits(job: Job) -> int:
     return cuda_simulator.take_counts()["wait"]
 
 
-def measure() -> Row:
+def measure(names: Sequence[str]) -> Row:
+    """The times of those variants, and how often a layer makes the host wait for each GPU."""
     strategy = tf.distribute.MirroredStrategy()
     count = strategy.num_replicas_in_sync
     if obstacle := gpus.obstacle(strategy.extended.worker_devices):
         raise SystemExit(obstacle)
     with cuda_simulator.kernels("skip"):
-        jobs = {name: chain(strategy, DEPTH, *options) for name, options in VARIANTS.items()}
+        jobs = {name: chain(strategy, DEPTH, *VARIANTS[name]) for name in names}
         added = {
             name: (waits(job) - waits(chain(strategy, 1, *VARIANTS[name]))) / (DEPTH - 1) / count
             for name, job in jobs.items()
         }
-        times = timing.interleave(jobs, ROUNDS)
+        times = timing.interleave(jobs, ROUNDS // count)
     return {"gpus": count, "layers": DEPTH, "times": times, "waits": added}
 
 
 if __name__ == "__main__":
-    timing.emit(measure())
+    timing.emit(measure(sys.argv[1:] or list(VARIANTS)))

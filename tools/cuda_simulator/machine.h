@@ -7,9 +7,12 @@
 
 #include <cuda.h>
 
+#include <atomic>
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <string>
+#include <thread>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -39,6 +42,17 @@ struct CUstream_st {
 };
 
 namespace simulator {
+
+// Hosts often call at the same moment. To sleep for a lock would cost far more than the call.
+struct Mutex {
+  std::atomic_flag taken = ATOMIC_FLAG_INIT;
+  void lock() {
+    for (int tries = 0; taken.test_and_set(std::memory_order_acquire); ++tries) {
+      if (tries > 1000) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+  void unlock() { taken.clear(std::memory_order_release); }
+};
 
 constexpr size_t kMemory = 4ull << 30;  // Of each GPU.
 constexpr int kHost = -1;

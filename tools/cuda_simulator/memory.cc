@@ -34,7 +34,7 @@ Memory& memory() {
   return made;
 }
 
-std::mutex mutex;
+Mutex mutex;
 auto& counts = *new std::map<std::string, long>;
 
 }  // namespace
@@ -54,14 +54,14 @@ CUcontext context_of(int device) {
 }
 
 void count(const std::string& what) {
-  const std::lock_guard<std::mutex> lock(mutex);
+  const std::lock_guard<Mutex> lock(mutex);
   ++counts[what];
 }
 
 // Gives the counts as lines of a number and a name, and starts them again.
 EXPORT const char* simulator_take_counts() {
   static std::string lines;
-  const std::lock_guard<std::mutex> lock(mutex);
+  const std::lock_guard<Mutex> lock(mutex);
   lines.clear();
   for (const auto& [what, number] : counts) lines += std::to_string(number) + " " + what + "\n";
   counts.clear();
@@ -75,7 +75,7 @@ CUresult refuse(CUresult code, const std::string& why) {
 
 // Nothing is ever freed. TensorFlow keeps its own pool.
 CUdeviceptr allocate(int device, size_t bytes, size_t alignment) {
-  const std::lock_guard<std::mutex> lock(mutex);
+  const std::lock_guard<Mutex> lock(mutex);
   size_t& used = memory().used[device];
   const size_t start = (used + alignment - 1) / alignment * alignment;
   if (start + bytes > kMemory) return 0;
@@ -86,14 +86,14 @@ CUdeviceptr allocate(int device, size_t bytes, size_t alignment) {
 void* allocate_pinned(size_t bytes) {
   void* made = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (made == MAP_FAILED) return nullptr;
-  const std::lock_guard<std::mutex> lock(mutex);
+  const std::lock_guard<Mutex> lock(mutex);
   memory().pinned[static_cast<char*>(made)] = bytes;
   return made;
 }
 
 bool is_pinned(const void* pointer) {
   const char* address = static_cast<const char*>(pointer);
-  const std::lock_guard<std::mutex> lock(mutex);
+  const std::lock_guard<Mutex> lock(mutex);
   const auto below = memory().pinned.lower_bound(address);
   return below != memory().pinned.end() && address < below->first + below->second;
 }

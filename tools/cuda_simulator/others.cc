@@ -29,12 +29,10 @@ SUCCEEDS(cudnnBackendDestroyDescriptor)
     // clang-format on
 
     // NVRTC asks for the driver's private functions, and does without them.
-EXPORT CUresult refuse_export_table() asm("cuGetExportTable");
+    EXPORT CUresult refuse_export_table() asm("cuGetExportTable");
 CUresult refuse_export_table() { return CUDA_ERROR_NOT_SUPPORTED; }
 
-EXPORT const char* nvmlErrorString(int) {
-  return "the simulator has no NVML";
-}
+EXPORT const char* nvmlErrorString(int) { return "the simulator has no NVML"; }
 
 EXPORT int nvmlSystemGetDriverVersion(char* version, unsigned size) {
   std::snprintf(version, size, "575.0.0");

@@ -13,15 +13,20 @@
 namespace simulator {
 namespace {
 
-using Lock = std::unique_lock<std::mutex>;
+using Lock = std::unique_lock<Mutex>;
 
 // TensorFlow's threads outlive the statics, so these are never destroyed.
-std::mutex mutex;
-auto& changed = *new std::condition_variable;
+Mutex mutex;
+auto& changed = *new std::condition_variable_any;
 auto& streams = *new std::vector<CUstream>;
 std::mt19937 order(setting("SEED", 0));
 bool held;
+int sleepers;  // The hosts that wait for more work to be queued.
 std::atomic<CUresult> sticky{CUDA_SUCCESS};
+
+void wake() {
+  if (sleepers) changed.notify_all();
+}
 
 bool can_run(CUstream stream) {
   if (held || stream->queue.empty()) return false;
@@ -44,18 +49,18 @@ bool run_until(Done done) {
       if (const auto& run = stream->queue.front().run) run();
       stream->queue.pop_front(), ++stream->finished;
     }
-    changed.notify_all();
+    wake();
   }
   return true;
 }
 
 void wait(Lock& lock, Mark mark) {
-  while (!run_until([&] { return mark.reached(); })) changed.wait(lock);
+  while (!run_until([&] { return mark.reached(); })) ++sleepers, changed.wait(lock), --sleepers;
 }
 
 Mark push(CUstream stream, Work work) {
   stream->queue.push_back(std::move(work));
-  changed.notify_all();
+  wake();
   return {stream, ++stream->queued};
 }
 
@@ -67,7 +72,7 @@ CUstream new_stream(int device) {
 }
 
 CUstream or_default(CUstream stream) {
-  static std::mutex own;
+  static Mutex own;
   static auto& defaults = *new std::map<int, CUstream>;
   if (uintptr_t(stream) > uintptr_t(CU_STREAM_PER_THREAD)) return stream;
   const Lock lock(own);
@@ -95,7 +100,7 @@ void enqueue_host_function(CUstream stream, std::function<void()> function) {
     own.lock();
     run_until([] { return false; });
     *returned = true;
-    changed.notify_all();
+    wake();
   }).detach();
 }
 
@@ -130,7 +135,7 @@ EXPORT void simulator_seed(int seed) {
 EXPORT void simulator_hold(bool on) {
   const Lock lock(mutex);
   held = on;
-  changed.notify_all();
+  wake();
 }
 
 }  // namespace simulator

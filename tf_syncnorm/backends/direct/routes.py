@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_syncnorm import backends
 from tf_syncnorm.backends import strategy
+from tf_syncnorm.backends.direct import gpus
 from tf_syncnorm.backends.direct.detours import Detour
 from tf_syncnorm.backends.direct.links import Route
 from tf_syncnorm.backends.identity import Caller
@@ -48,9 +49,11 @@ def describe(batch: Any) -> Verdict:
 
 def _in_process(transport: strategy.InProcess) -> Verdict:
     distribution = transport.context.strategy
+    if (obstacle := gpus.obstacle(transport.devices)) is None:
+        return DIRECT, "The GPUs add their messages on their own streams, and no host waits."
     if transport.size < distribution.num_replicas_in_sync or strategy.shares_memory(distribution):
         return DIRECT, "The replicas lie in one process, which adds their messages itself."
-    return ALL_REDUCE, "The strategy's all-reduce adds the messages of its GPUs."
+    return ALL_REDUCE, f"The strategy's all-reduce adds the messages of its GPUs. {obstacle}"
 
 
 def _between_processes(detour: Detour) -> Verdict:
