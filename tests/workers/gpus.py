@@ -30,7 +30,7 @@ from tests.cases import cases, find, run_on_strategy, step
 from tests.gpu_graph import executed
 from tests.helpers import keras
 from tests.kernel_cases import Trial, every_kernel
-from tf_syncnorm.backends.direct import gpus, routes, switch
+from tf_syncnorm.backends.direct import gpus, ranks, routes, switch
 from tf_syncnorm.core.native import cache, compiler, devices, library, nvrtc
 from tools import cuda_simulator as simulator
 from tools import fork
@@ -212,6 +212,16 @@ def loops_threads_and_any_length_pair_the_right_messages():
             np.testing.assert_array_equal(total, rows[0] + rows[1])
 
 
+@on(2)
+def a_recomputed_block_sends_no_message_twice():
+    strategy = tf.distribute.MirroredStrategy()
+    chain = Chain(strategy, 2)
+    with strategy.scope():
+        chain.layers = list(map(sn.Recompute, chain.layers))
+    chain.check(chain.step())
+    assert counts_of(chain.step)["add_rows"] == 2 * 2 * 2
+
+
 # What the host does
 
 
@@ -282,38 +292,20 @@ def horovod_copies_only_the_message_to_the_gpu():
     case.check(0, traced(step)(case.layer(backend="horovod"), *case.inputs(0)))
 
 
-@on(1, horovod=fork.horovod, workers=fork.workers)
-def between_processes_a_message_is_copied_once_each_way(launch):
+@on(1)
+def between_processes_a_message_is_copied_once_each_way():
+    """Only for Horovod: the first message between workers needs TensorFlow's kernels."""
+
     def job(rank):
-        if launch is fork.horovod:
-            sys.modules["horovod.tensorflow"].init()
-            strategy = tf.distribute.get_strategy()
-        else:
-            strategy = tf.distribute.MultiWorkerMirroredStrategy()
-        case, x = find("far_from_zero"), tf.constant(np.ones((2, 3, 4), "f4"))
-
-        def chain(depth):
-            with strategy.scope():
-                layers = [case.layer() for _ in range(depth)]
-
-            def replica(x):
-                with tf.GradientTape() as tape:
-                    tape.watch(x)
-                    y = functools.reduce(lambda y, layer: layer(y, training=True), layers, x)
-                return tape.gradient(y, x, x)
-
-            return functools.partial(traced(lambda x: strategy.run(replica, (x,))), x)
-
-        added = added_by_a_layer(chain)
+        sys.modules["horovod.tensorflow"].init()
+        alone, case = tf.distribute.get_strategy(), find("far_from_zero")
+        added = added_by_a_layer(lambda depth: Chain(alone, depth).step)
         # For each of the two messages, the host also reads whether the headers matched.
-        assert (added["copy to a GPU"], added["copy to the host"]) == (2, 2 + 2), added
-        assert not added["TensorFlow's kernel"] and not added["ncclAllReduce"], added
-        with strategy.scope():
-            layer = case.layer()
-        whole = traced(lambda *own: strategy.run(functools.partial(step, layer), own))
-        case.check(rank, whole(*case.inputs(rank)))
+        assert (added["copy to the host"], added["TensorFlow's kernel"]) == (2 + 2, 0), added
+        case.check(rank, traced(step)(case.layer(), *case.inputs(rank)))
+        assert [link.route.name for link in ranks._links.values()] == ["DIRECT"]
 
-    launch(2, job)
+    fork.horovod(2, job)
 
 
 @on(2)
