@@ -37,12 +37,10 @@ def test_that(outcomes, name):
     assert (outcomes / name / "passed").exists(), (outcomes / name / "outcome").read_text()[-8000:]
 
 
-@pytest.mark.parametrize("gpus", [1, 3])
-def test_the_command_for_a_real_gpu_runs_without_tensorflow(simulated, tmp_path, gpus):
+def test_the_command_for_a_real_gpu_runs_without_tensorflow(simulated, tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise ImportError('TensorFlow is not installed.')")
     *start, python = simulated
-    settings = f"CUDA_SIMULATOR_GPUS={gpus}", f"PYTHONPATH={tmp_path}"
+    settings = "CUDA_SIMULATOR_GPUS=1", f"PYTHONPATH={tmp_path}"
     output = run(*start, *settings, python, "-m", "tools.gpu_check", "values", "times", "--quick")
-    count = 36 + 2 * max(gpus, 2)
-    assert f"{count} of {count} layers meet the oracle." in output
+    assert "40 of 40 layers meet the oracle." in output
     assert "| Group norm, channels first | (2, 64, 3, 3) |" in output

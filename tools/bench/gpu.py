@@ -12,14 +12,8 @@ import tensorflow as tf
 
 from tools.bench import layer, models, timing
 from tools.bench.timing import Job, Row
+from tools.gpu_check.times import PASSES, SHAPES
 
-SHAPES = [
-    (2, 7, 7, 512),
-    (2, 32, 32, 1024),
-    (8, 56, 56, 64),
-    (2, 128, 128, 256),
-    (2, 200, 336, 256),
-]
 DEPTH, ROUNDS = 20, 30
 
 
@@ -59,7 +53,7 @@ def layers(names: Sequence[str], compiled: bool = False) -> list[Row]:
         inputs = timing.Inputs(tf.distribute.get_strategy(), shape, "float16", known)
         times = timing.interleave({n: chain(n, inputs, compiled) for n in names}, ROUNDS)
         times = {n: {k: round(v / DEPTH, 4) for k, v in own.items()} for n, own in times.items()}
-        floor = round(8 * 2 * math.prod(shape) * byte * 1e3, 4)
+        floor = round(PASSES * 2 * math.prod(shape) * byte * 1e3, 4)
         rows.append({"shape": shape, "times": times, "floor_ms": floor})
     return rows
 

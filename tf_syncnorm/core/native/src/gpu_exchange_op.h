@@ -50,8 +50,8 @@ struct Meeting {
   absl::Status status;
 };
 
-// The step, the iteration of its loop, and a hash of the message's name. Steps on several threads, or one
-// that follows a failed step, thus never meet.
+// The step, the iteration of its loop, and a hash of the message's name. Steps on several threads,
+// or one that follows a failed step, thus never meet.
 using Key = std::tuple<int64_t, uint64_t, int64_t, size_t>;
 
 inline std::mutex mutex;
