@@ -136,6 +136,19 @@ def draw(data: list[Scene], guesses: dict[str, list[np.ndarray]], classes: int) 
     return figure
 
 
+def optimizer(steps: int) -> Any:
+    """The learning rate rises over the first fifth of the steps, and then falls.
+
+    Group norm does not centre each channel, as batch norm does. Large first steps can push a whole
+    channel below zero, where its ReLU passes no gradient that could bring it back.
+    """
+    warmup = steps // 5
+    rate = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - warmup, warmup_target=0.01, warmup_steps=warmup
+    )
+    return keras.optimizers.Adam(rate)
+
+
 def make_strategy() -> tf.distribute.Strategy:
     """All GPUs in mixed precision, or else the CPU split into 2 replicas."""
     if tf.config.list_physical_devices("GPU"):
@@ -190,10 +203,9 @@ def main() -> None:
         keras.utils.set_random_seed(0)
         with strategy.scope():
             models[name] = model = network(norm, classes)
-            rate = keras.optimizers.schedules.CosineDecay(0.01, arguments.steps)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             # On one GPU, Keras 3 would otherwise compile the whole step for each image size.
-            model.compile(keras.optimizers.Adam(rate), loss, weighted_metrics=[], jit_compile=False)
+            model.compile(optimizer(arguments.steps), loss, weighted_metrics=[], jit_compile=False)
         model.fit(dataset, steps_per_epoch=arguments.steps, shuffle=False)
 
     some = dataset.take(min(25, arguments.steps))
