@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.helpers import KERAS_3, assert_same_weights, copies, keras, trained
+from tests.helpers import KERAS_3, assert_same_weights, copies, keras, small_data, trained
 from tests.others import Block, Named, Net, hub_backbone
 from tests.random_graphs import SEEDS, Graphs, shuffle
 from tf_syncnorm._compat import graphs
@@ -346,6 +346,39 @@ def test_a_setting_of_either_model_holds_for_both(changed):
     norm.momentum, norm.epsilon = 0.5, 0.25
     assert_shared(model, fused)
     assert_alike(model, fused)
+
+
+@pytest.mark.parametrize("changed", ["original", "fused"])
+@pytest.mark.parametrize(
+    "options",
+    [{"momentum": 0.5, "epsilon": 0.25}, {"frozen_statistics": True}, {"to": "group", "groups": 2}],
+    ids=str,
+)
+def test_converting_either_model_converts_both(changed, options):
+    model = graph(residual)
+    fused = sn.fuse(model)
+    sn.convert(model if changed == "original" else fused, **options)
+    assert_shared(model, fused)
+    for own in (model, fused):
+        assert_alike(sn.convert(graph(residual), **options), own)
+
+
+@pytest.mark.parametrize("to", ["batch", "frozen"])
+def test_a_compiled_fused_model_follows_a_conversion_of_the_original(mirrored, to):
+    def network(x):
+        return layers.GlobalAveragePooling2D()(Dense(1)(residual(Dense(4)(x))))
+
+    with mirrored(2).scope():
+        model = graph(network, (4, 4, 2))
+        fused = trained(sn.fuse(model), batch_size=16)
+    alone = trained(graph(network, (4, 4, 2)), batch_size=16)
+    options = {"momentum": 0.5} if to == "batch" else {}
+    sn.convert(model, to, **options)
+    # Keras's layer takes no activation, so the fused one stays ours.
+    sn.convert(alone, "sync" if to == "batch" else to, **options)
+    for own in (fused, alone):
+        own.fit(*small_data(), batch_size=16, verbose=0)
+    assert_same_weights(model, alone)
 
 
 def test_the_fused_model_has_the_strategy_of_the_original(mirrored):
