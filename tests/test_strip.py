@@ -133,6 +133,10 @@ GRAPHS = {
     "lambda": (lambda x: Sync()(layers.Lambda(lambda x: 2 * x)(x)), 1),
     "subclass_with_a_graph": (lambda x: Backbone()(x), 0),
     "recomputed_layer": (lambda x: sn.Recompute(Sync(activation="elu"))(Dense(4)(x)), 0),
+    "recomputed_with_arguments": (
+        lambda x: pooled(sn.Recompute(Sync())(Dense(4)(x), mask=real(x), shortcut=x)),
+        0,
+    ),
     "recomputed_dense": (lambda x: Sync()(sn.Recompute(Dense(4))(masked(x))), 0),
     "after_recompute": (lambda x: Group(2)(sn.Recompute(Dense(4))(x)), 0),
     "propagated_mask": (lambda x: pooled(Sync(activation="elu")(Dense(4)(masked(x)))), 0),
@@ -267,6 +271,11 @@ def test_what_would_remain_or_change_is_refused_by_name(why):
 def test_the_advised_conversion_lets_it_strip_a_block():
     model = graph(lambda x: sn.Recompute(converted(Block(True)))(converted(Named())(x)))
     stripped(sn.convert(model, "batch"))
+
+
+def test_a_ragged_input_is_refused():
+    with pytest.raises(ValueError, match="part: Its input is ragged"):
+        sn.strip(graph(Sync(name="part"), (None, 4), ragged=True))
 
 
 def test_a_model_without_a_graph_and_a_wrong_flag_are_refused():

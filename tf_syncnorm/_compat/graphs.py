@@ -131,7 +131,7 @@ def sequential_like(model: Layer, layers: list[Layer], name: str) -> Layer:
 
 def copy_settings(model: Layer, new: Layer) -> None:
     """The public setters would pass these on to the layers, which `model` has too."""
-    for name in ("_trainable", "_dtype_policy", "_manual_input_spec"):
+    for name in ("_trainable", "_dtype_policy", "_manual_input_spec", "_supports_masking"):
         if name in vars(model):
             vars(new)[name] = vars(model)[name]
 

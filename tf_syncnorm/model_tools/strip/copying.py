@@ -59,7 +59,9 @@ class Copying:
         """Of Keras's own layers, only a model attaches a given mask and leaves the values alone."""
         x = keras.Input(y.shape[1:], dtype=y.dtype)
         same = graphs.identity(self.fresh("masked"), y.dtype)(x)
-        return apply(keras.Model(x, same, name=self.fresh("keep_mask")), y, mask=mask)
+        model = keras.Model(x, same, name=self.fresh("keep_mask"))
+        model.supports_masking = True  # Or Keras 3 would warn, wrongly, that the mask is lost.
+        return apply(model, y, mask=mask)
 
     def _model(self, model: Layer, name: str) -> Layer:
         nodes, outputs = graphs.nodes(model), set(map(id, model.outputs))

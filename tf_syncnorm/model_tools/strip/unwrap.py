@@ -45,11 +45,7 @@ class Unwrapping(Copying):
     ) -> Any:
         """`moved` says that `layer` leaves a wrapper, for a model where its name may be taken."""
         if type(layer) is Recompute:
-            # Keras hands these two to the wrapper even if the block takes neither.
-            others = {k: v for k, v in kwargs.items() if k not in ("mask", "training")}
-            call = Call(layer.block, args[0], kwargs.get("mask"), None)
-            others |= options_for(call, kwargs.get("training"))
-            return self._call(apply, layer.block, args, others, moved=True)
+            return self._call(apply, layer.block, args, kwargs, moved=True)
         if type(layer) is Parallel:
             return self._parallel(apply, layer, **_by_name(layer, args, kwargs))
         if type(layer) is keras.Sequential and not graphs.has_graph(layer):
