@@ -28,6 +28,22 @@ struct alignas(64) Lanes {
   operator float*() { return values; }
 };
 
+// The work on a channel asks many questions whose answers are the same for all channels. In each
+// branch here the compiler knows the answers, so `work` is compiled to straight, vectorised code.
+template <class Work>
+inline void in_the_usual_case(const Norm& norm, Work work) {
+  if (norm.sealed || norm.table_rows != 1 || !norm.gamma || !norm.beta) return work(norm);
+  const auto with = [&](bool shared, bool moves) {
+    Norm known = norm;
+    known.sealed = false, known.table_rows = 1, known.own_row = 0, known.shared = shared;
+    if (!moves) known.rate = nullptr;
+    if (!known.gamma || !known.beta || (moves && !known.rate)) __builtin_unreachable();
+    work(known);
+  };
+  if (norm.shared) return norm.rate ? with(true, true) : with(true, false);
+  norm.rate ? with(false, true) : with(false, false);
+}
+
 struct Strip {
   Index at, mask_at;
   int size;
@@ -203,14 +219,26 @@ class Task {
     }
   }
 
-  void prepare(Step step) {
-    for (int channel = 0; channel < width_; ++channel) {
-      const bool records = map_.first_chunk + chunk_ == 0;
-      const Coefficients own = coefficients(step, norm_, segment_, channel_ + channel, records);
-      for (int i = channel; i < lanes_; i += width_) {
-        mean_[i] = own.mean, scale_[i] = own.scale, shift_[i] = own.shift;
-        slope_[i] = own.slope, offset_[i] = own.offset;
-      }
+  __attribute__((flatten, noinline)) void prepare(Step step) {
+    // The loop is vectorised only if it is inlined with `step` and `records` as constants.
+    const auto each_channel = [&](Step step, bool records) {
+      in_the_usual_case(norm_, [&](const Norm& norm) {
+        const Index segment = segment_, first = channel_, width = width_;
+        const auto set = [&](Index i) {
+          const Coefficients own = coefficients(step, norm, segment, first + i, records);
+          mean_.values[i] = own.mean, scale_.values[i] = own.scale, shift_.values[i] = own.shift;
+          slope_.values[i] = own.slope, offset_.values[i] = own.offset;
+        };
+        EACH(i, width) set(i);
+      });
+    };
+    if (step == kBackwardSums) each_channel(kBackwardSums, false);
+    if (step == kBackwardApply) each_channel(kBackwardApply, map_.first_chunk + chunk_ == 0);
+    if (step == kApply) {
+      map_.first_chunk + chunk_ == 0 ? each_channel(kApply, true) : each_channel(kApply, false);
+    }
+    for (float* lanes : {+mean_, +scale_, +shift_, +slope_, +offset_}) {
+      for (int i = width_; i < lanes_; ++i) lanes[i] = lanes[i - width_];
     }
   }
 
@@ -289,7 +317,9 @@ struct Alone {
 // A row is one place (outer, inner), in all channels.
 void cut(const Norm& norm, Map& map) {
   const Index rows = map.outer * map.inner;
-  map.tiles = divide_up(norm.channels, map.inner == 1 ? kLanes : 1);
+  // A batch norm's map with few rows would otherwise be one task, and so work for one thread.
+  const int lanes = norm.segments == 1 && rows < kRun ? kLanes / 2 : kLanes;
+  map.tiles = divide_up(norm.channels, map.inner == 1 ? lanes : 1);
   map.width = least(norm.channels, divide_up(divide_up(norm.channels, map.tiles), 8) * 8);
   if (map.inner != 1) map.width = 1;
   map.tiles = divide_up(norm.channels, map.width);
@@ -310,6 +340,33 @@ void ask_for_huge_pages([[maybe_unused]] void* tensor, [[maybe_unused]] Index by
 #endif
 }
 
+// Adds up the partial sums of the units from `first` to `end`.
+__attribute__((flatten)) void finish(Step step, const Norm& norm, Index first, Index end) {
+  const auto each_unit = [&](const Norm known) {
+    if (step == kStatistics) {
+      for (Index unit = first; unit < end; ++unit) finish_statistics(known, unit, Alone{});
+    } else {
+      for (Index unit = first; unit < end; ++unit) finish_backward_sums(known, unit, Alone{});
+    }
+  };
+  // A small map is one chunk. To know that spares each channel two divisions and several loops.
+  if (norm.chunks != 1 || norm.table_rows != 1) return each_unit(norm);
+  Norm known = norm;
+  known.chunks = known.table_rows = 1, known.own_row = 0;
+  if (norm.group != 1 || norm.segments != 1) return each_unit(known);
+  known.group = known.segments = 1;
+  each_unit(known);
+}
+
+// Each channel would check the header of the total for itself, as on a GPU. If the header is right,
+// they are shown the total without it.
+void check_header_once(Step step, Norm& norm) {
+  const bool backward = step == kBackwardApply;
+  if (!(backward ? headers_match<float>(norm, true) : headers_match<double>(norm, false))) return;
+  *norm.matched = true, norm.sealed = false;
+  norm.total = static_cast<const char*>(norm.total) + kHeader * (backward ? 4 : 8);
+}
+
 template <class Work>
 void share(Host& host, Index tasks, Index cost, Work work) {
   host.share(
@@ -324,6 +381,7 @@ EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Hos
     map->first_chunk = norm.chunks, norm.chunks += map->chunks;
   }
   const bool sums = step == kStatistics || step == kBackwardSums;
+  if (norm.sealed && !sums) check_header_once(step, norm);
   if (sums && !(norm.partials = host.scratch(partial_bytes(step, norm)))) return "out of memory";
   for (Map* map = maps; map < maps + count; ++map) {
     const Index elements = norm.segments * map->outer * norm.channels * map->inner;
@@ -340,10 +398,9 @@ EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Hos
     });
   }
   if (!sums) return nullptr;
-  share(host, finishing_units(step, norm), 20 * norm.group * norm.chunks, [&](Index unit) {
-    if (step == kStatistics) finish_statistics(norm, unit, Alone{});
-    if (step == kBackwardSums) finish_backward_sums(norm, unit, Alone{});
-  });
+  const Index units = finishing_units(step, norm), each = divide_up(kLanes / 2, norm.group);
+  share(host, divide_up(units, each), 10 * each * norm.group * norm.chunks,
+        [&](Index task) { finish(step, norm, task * each, least(units, (task + 1) * each)); });
   return nullptr;
 }
 

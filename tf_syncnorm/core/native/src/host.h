@@ -8,7 +8,7 @@ namespace syncnorm {
 struct Host {
   // Memory on the device that lasts for this step, or null if there is none left.
   virtual void* scratch(Index bytes) = 0;
-  // On a CPU: calls `work(state, task)` for each task, which takes about `cost` cycles.
+  // On a CPU: calls `work(state, task)` for each task, which is work for about `cost` elements.
   virtual void share(Index tasks, Index cost, void (*work)(void*, Index), void* state) = 0;
   // On a GPU: the CUDA stream.
   virtual void* stream() = 0;

@@ -5,12 +5,12 @@
 #include "gpu_exchange_op.h"
 #include "host.h"
 #include "layout.h"
+#include "team.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/framework/shape_inference.h"
-#include "tensorflow/core/util/work_sharder.h"
 #include "xla/stream_executor/stream.h"
 
 #ifdef __linux__
@@ -95,11 +95,14 @@ class Call final : public Host {
 
   void share(Index tasks, Index cost, void (*work)(void*, Index), void* state) override {
     const auto* threads = c_->device()->tensorflow_cpu_worker_threads();
-    // To wake a thread takes about as long as this many cycles of work.
-    const int useful = least<Index>(threads->num_threads, 1 + tasks * cost / 200000);
-    tf::Shard(useful, threads->workers, tasks, cost, [=](int64_t first, int64_t end) {
-      for (int64_t task = first; task < end; ++task) work(state, task);
-    });
+    // To wake a thread costs about as much as the work on this many elements.
+    constexpr Index kWorthAThread = 40000;
+    const Index size =
+        least<Index>(least<Index>(threads->num_threads, tasks), 1 + tasks * cost / kWorthAThread);
+    // A step that applies starts on the data that the step before it has read last.
+    const bool backwards = step_ == kApply || step_ == kBackwardApply;
+    if (size > 1) return Team::share({tasks, backwards, work, state}, size, *threads->workers);
+    for (Index task = 0; task < tasks; ++task) work(state, backwards ? tasks - 1 - task : task);
   }
 
   void* stream() override {
@@ -301,6 +304,10 @@ class Kernel : public tf::OpKernel {
   }
 
   void Compute(tf::OpKernelContext* c) override { OP_REQUIRES_OK(c, Call(step, s_, c).run()); }
+
+  // TensorFlow hands an "expensive" op to another thread whenever a cheap one is ready too. That
+  // thread must wake, and lacks the map in its cache. A large map gets its threads from `share`.
+  bool IsExpensive() override { return false; }
 
  private:
   Settings s_;
