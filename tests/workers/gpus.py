@@ -302,6 +302,7 @@ def between_processes_a_message_is_copied_once_each_way():
         added = added_by_a_layer(lambda depth: Chain(alone, depth).step)
         # For each of the two messages, the host also reads whether the headers matched.
         assert (added["copy to the host"], added["TensorFlow's kernel"]) == (2 + 2, 0), added
+        assert added["copy to a GPU"] == 2, added
         case.check(rank, traced(step)(case.layer(), *case.inputs(rank)))
         assert [link.route.name for link in ranks._links.values()] == ["DIRECT"]
 

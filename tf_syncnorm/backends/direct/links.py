@@ -103,7 +103,7 @@ class Link:
         return "Another process cannot use the direct exchange. The report there says why."
 
     def exchange(self, message: tf.Tensor, about: str) -> tuple[tf.Tensor, tf.Tensor]:
-        """The total and True; or False, and the message that `complete` must all-reduce."""
+        """The total and 1; or the message that `complete` must all-reduce, and 0."""
         if not tf.executing_eagerly():
             tracing.forbid_saving(_UNSAVEABLE)
             self._count_calls()
@@ -130,7 +130,7 @@ class Link:
 
         if tf.executing_eagerly():
             return value if added else through_the_engine()
-        total = tf.cond(added, lambda: value, through_the_engine, name="syncnorm_route")
+        total = tf.switch_case(added, [through_the_engine, lambda: value], name="syncnorm_route")
         total.set_shape(value.shape)
         return total
 

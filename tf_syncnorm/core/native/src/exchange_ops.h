@@ -45,8 +45,9 @@ class OnLink : public Base {
   Link* link_;
 };
 
-// If the link is direct, `value` is the total and `added` is true. If not, `value` is the message,
-// with this replica's offer, for the all-reduce to add.
+// If the link is direct, `value` is the total and `added` is 1. If not, `value` is the message,
+// with this replica's offer, for the all-reduce to add. A GPU keeps an int32 on the host, whereas a
+// bool would be copied to the device and back.
 template <class Real>
 class Exchange : public OnLink<tf::AsyncOpKernel> {
  public:
@@ -55,13 +56,16 @@ class Exchange : public OnLink<tf::AsyncOpKernel> {
     OP_REQUIRES_OK(c, c->GetAttr("first_replica", &first_replica_));
   }
 
+  // So that the thread that has made the message also sends it, and no other has to wake.
+  bool IsExpensive() override { return false; }
+
   void ComputeAsync(tf::OpKernelContext* c, DoneCallback done) override {
     const tf::Tensor& input = c->input(0);
     tf::Tensor *value, *added;
     OP_REQUIRES_OK_ASYNC(c, check_header(input), done);
     OP_REQUIRES_OK_ASYNC(c, c->allocate_output(0, input.shape(), &value), done);
     OP_REQUIRES_OK_ASYNC(c, c->allocate_output(1, {}, &added), done);
-    if (!(added->scalar<bool>()() = link_->route() == kDirect)) {
+    if (!(added->scalar<int32_t>()() = link_->route() == kDirect)) {
       std::memcpy(value->data(), input.data(), input.TotalBytes());
       link_->write_offer(static_cast<Real*>(value->data()) + kOffer);
       return done();
@@ -152,7 +156,7 @@ REGISTER_OP("SyncNormExchange")
     .Attr("T: {float, double}")
     .Input("message: T")
     .Output("value: T")
-    .Output("added: bool")
+    .Output("added: int32")
     .SetIsStateful()
     .SetShapeFn([](tf::shape_inference::InferenceContext* c) {
       c->set_output(0, c->input(0)), c->set_output(1, c->Scalar());
