@@ -212,3 +212,10 @@ def test_code_that_was_written_for_a_batch_norm_keeps_its_mask(form):
     for training in (None, False, True) if KERAS_3 else (None, False, True, tf.constant(True)):
         np.testing.assert_allclose(model.call(tf.constant(x), training), wanted, 1e-4, 1e-5)
     np.testing.assert_allclose(model.norm(x, tf.constant(mask), None), wanted, 1e-4, 1e-5)
+
+
+def test_such_code_is_not_handed_to_the_stock_group_norm():
+    norm = sn.GroupNormalization(2)
+    norm(tf.ones((2, 3, 4)), False)
+    with pytest.raises(ValueError, match="`training` in the mask's position"):
+        sn.convert(norm, "keras_group")

@@ -164,6 +164,8 @@ class GroupNormalization(twins.InStep, keras.layers.GroupNormalization, epilogue
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with keeping_masks(self, admit(inputs, self.input_spec)) as admitted:
             if _in_batch_norms_order(args, kwargs) and not self._stock_masks:
+                # Keras's group norm would take `training` for a mask, which `convert` must know.
+                self._has_had_a_mask = True
                 named = zip(("training", "mask", "shortcut"), args, strict=False)
                 return super().__call__(admitted, **dict(named), **kwargs)
             return super().__call__(admitted, *args, **kwargs)
