@@ -41,6 +41,14 @@ def horovod() -> timing.Row:
     return {"layer": default["layer"], "cycle": {"1": default["cycle"], "0.1": short["cycle"]}}
 
 
+def serving() -> timing.Row:
+    """oneDNN joins a convolution with its bias and its activation, which folding makes possible."""
+    return {
+        label: run("serving", launcher=(f"TF_ENABLE_ONEDNN_OPTS={value}",))
+        for label, value in (("on", 1), ("off", 0))
+    }
+
+
 def workers() -> timing.Row:
     return {
         "2 workers × 2 devices": run("workers", 0),
@@ -69,6 +77,7 @@ def collectives() -> list[timing.Row]:
 PARTS: dict[str, Callable[[], Any]] = {
     "layer": lambda: run("layer", launcher=("TF_ENABLE_ONEDNN_OPTS=1",)),
     "models": lambda: run("models"),
+    "serving": serving,
     "scaling": lambda: run("scaling"),
     "horovod": horovod,
     "workers": workers,

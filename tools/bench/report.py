@@ -72,6 +72,16 @@ def gpu(results: Row) -> str:
     return "\n".join([table(["Shape; µs", *head, "Floor"], lines), models(results["resnet"])])
 
 
+def serving(results: Row) -> str:
+    def line(onednn: str, row: Row) -> list[object]:
+        times = row["times"]
+        ratio = times["ours"]["ms"] / times["folded"]["ms"]
+        return [onednn, row["batch"], *map(ms, times.values()), f"{ratio:.2f}×"]
+
+    head = ["oneDNN", "Batch", "Ours, ms", "Stripped, ms", "Folded, ms", "Ours ÷ folded"]
+    return table(head, (line(onednn, row) for onednn, rows in results.items() for row in rows))
+
+
 def scaling(results: Row) -> str:
     alone, idle = results["messages"].values()
     sizes = [[NAMES[name], seconds] for name, seconds in results["sizes"].items()]
