@@ -64,6 +64,12 @@ def pyramid() -> timing.Row:
     }
 
 
+def simulated() -> list[timing.Row]:
+    simulator = launch.PYTHON, "-m", "tools.cuda_simulator", "--gpus"
+    pairs = {2: ("direct", "no_sync"), 8: ("direct", "nccl")}
+    return [run("simulated", *pair, launcher=(*simulator, gpus)) for gpus, pair in pairs.items()]
+
+
 def collectives() -> list[timing.Row]:
     rows = []
     for backend in ("mirrored", "workers", "gloo", "mpi"):
@@ -85,6 +91,7 @@ PARTS: dict[str, Callable[[], Any]] = {
     "collectives": collectives,
     "accuracy": lambda: run("accuracy"),
     "advice": lambda: run("advice"),
+    "simulated": simulated,
     "gpu": lambda: run("gpu"),
 }
 

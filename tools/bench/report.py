@@ -61,6 +61,20 @@ def models(results: list[Row]) -> str:
     return table(["Layer", "Step, ms", "Step's peak, MB"], lines)
 
 
+def simulated(results: list[Row]) -> str:
+    def line(row: Row) -> list[object]:
+        other, label = ("nccl", "NCCL") if "nccl" in row["times"] else ("no_sync", "no sync")
+        ours, theirs = (
+            row["times"][name]["ms"] * 1e3 / row["layers"] for name in ("direct", other)
+        )
+        waits = "; ".join(f"{row['waits'][name]:g}" for name in ("direct", other))
+        figures = round(ours), round(theirs), f"{ours / theirs:.2f}×", waits
+        return [f"{row['gpus']} GPUs, against {label}", *figures]
+
+    head = ["Host's time for a layer, µs", "Exchange", "The other", "Ratio"]
+    return table([*head, "Waits for each GPU: exchange; other"], map(line, results))
+
+
 def gpu(results: Row) -> str:
     def line(row: Row, compiled: Row) -> list[object]:
         times = [*row["times"].values(), *compiled["times"].values(), {"ms": row["floor_ms"]}]
