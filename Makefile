@@ -12,7 +12,7 @@ TF_KERAS = $(if $(filter-out 2.15,$*),"tf-keras==$*.*")
 WITH_2.19 = "keras==3.8.*"
 WITH_2.20 = jax
 WITH_$(NEWEST) = jax keras-hub ai-edge-litert onnxruntime "tf2onnx>=1.17" dm-tree mock \
-    nvidia-cuda-nvrtc-cu12
+    nvidia-cuda-nvrtc-cu12 nvidia-cuda-nvdisasm
 # It pins an absl-py that is older than TensorFlow's. Its other needs are on the line above.
 ALONE_$(NEWEST) = "tensorflow-model-optimization==0.8.*"
 LEGACY = $(and $(filter 2,$(KERAS)),$(filter-out 2.15,$(TF)))
@@ -89,7 +89,8 @@ lint: .venv/lint/.ready
 	.venv/lint/bin/ruff check .
 	.venv/lint/bin/ruff format --check .
 	.venv/lint/bin/mypy
-	.venv/lint/bin/clang-format --dry-run --Werror tf_syncnorm/core/native/src/* tests/*.cc
+	.venv/lint/bin/clang-format --dry-run --Werror tf_syncnorm/core/native/src/* tests/*.cc \
+	    tools/*/*.cc tools/*/*.h
 
 bench: $(VENV)/$(if $(filter gpu,$(ARGS)),.test,.horovod)
 	$(RUN) -m tools.bench $(ARGS)

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from tools.gpu_check import launches
+from tf_syncnorm.core.native import nvrtc
+from tools.gpu_check import launches, sass
 from tools.gpu_check.harness import Layer
 from tools.gpu_check.launches import APPLY, STATISTICS
 
@@ -24,3 +25,13 @@ def test_a_large_map_gets_a_few_blocks_for_each_multiprocessor(multiprocessors):
     for step, each in (STATISTICS, 4), (APPLY, 8):
         _, blocks = launches.measure(Layer((32, 56, 56, 256)), step, multiprocessors)
         assert blocks == pytest.approx(each * multiprocessors, rel=0.1)
+
+
+def test_every_vectorised_kernel_has_its_whole_batch_of_rows_in_flight():
+    """A row is x for the statistics; with a shortcut for apply; and with dy for the other two."""
+    wanted = {"statistics": (4, 4), "apply": (4 * 2, 0), "backward": (2 * 3, 2)}
+    found = sass.loads_in_flight(nvrtc.image(90))
+    names = [name for name in found if name.endswith(("_kAcross", "_kAlong"))]
+    assert len(names) == 4 * 3 * 2
+    for name in names:
+        assert found[name] == wanted[name.partition("_")[0]], name
