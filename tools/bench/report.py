@@ -100,14 +100,14 @@ def scaling(results: Row) -> str:
     alone, idle = results["messages"].values()
     sizes = [[NAMES[name], seconds] for name, seconds in results["sizes"].items()]
     memory = [
-        [label, ms(t), round(t["step_mb"])]
+        [label, ms(t), round(t["step_mb"]), round(t["xla_mb"])]
         for label, t in zip(("Plain", "`Recompute`"), results["recompute"].values(), strict=True)
     ]
     messages = [ms(alone), ms(idle), f"{idle['ms'] / alone['ms']:.2f}×"]
     return "\n".join(
         [
             table(["100 sizes", "Total, s"], sizes),
-            table(["Blocks", "Step, ms", "Step's peak, MB"], memory),
+            table(["Blocks", "Step, ms", "Step's peak, MB", "Compiled, MB"], memory),
             table(["50 layers alone, ms", "With messages, ms", "Ratio"], [messages]),
         ]
     )
