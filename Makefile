@@ -41,8 +41,8 @@ help:
 	@echo "make bench        the CPU benchmarks, to docs/benchmarks/ (ARGS='layer models'; on a GPU, ARGS=gpu)"
 	@echo "make hardware     'python -m tf_syncnorm check' with every case, on this machine's devices"
 	@echo "make soak         10,000 steps on 4 replicas that all-reduce as GPUs do"
-	@echo "make soak-workers 2,000 steps of 50 layers on 2 workers, with a timeout set"
-	@echo "make sweep        60 random models on Horovod ranks and on workers"
+	@echo "make soak-workers 2,000 steps of 50 layers on 2 workers, with a timeout set, on both routes"
+	@echo "make sweep        60 random models on Horovod ranks and on workers, on both routes"
 	@echo "make nccl         build Horovod with NCCL (needs nvcc, but no GPU) and train with it on CPUs"
 
 demo: $(VENV)/.demo
@@ -92,8 +92,10 @@ lint: .venv/lint/.ready
 	.venv/lint/bin/clang-format --dry-run --Werror tf_syncnorm/core/native/src/* tests/*.cc \
 	    tools/*/*.cc tools/*/*.h
 
-bench: $(VENV)/$(if $(filter gpu,$(ARGS)),.test,.horovod)
-	$(RUN) -m tools.bench $(ARGS)
+# Only the part `chains` needs PyTorch, which takes some GB.
+TORCH = $(if $(ARGS),$(if $(filter chains,$(ARGS)),.venv/torch/.ready),.venv/torch/.ready)
+bench: $(VENV)/$(if $(filter gpu,$(ARGS)),.test,.horovod) $(TORCH)
+	TORCH_PYTHON="$(CURDIR)/.venv/torch/bin/python" $(RUN) -m tools.bench $(ARGS)
 
 hardware: $(VENV)/.demo
 	$(RUN) -m tf_syncnorm check --only '' $(ARGS)
@@ -103,9 +105,10 @@ soak: $(VENV)/.demo
 
 soak-workers: $(VENV)/.test
 	$(RUN) -m tools.soak_workers $(ARGS)
+	TF_SYNCNORM_DIRECT=0 $(RUN) -m tools.soak_workers $(ARGS)
 
 sweep: $(VENV)/.horovod
-	RANDOM_MODELS=60 $(RUN) -m pytest -q tests/test_messages.py -k between_processes
+	RANDOM_MODELS=60 $(RUN) -m pytest -q tests/test_messages.py tests/test_direct.py -k between_processes
 
 # An environment that borrows all else, so that the usual one keeps its Horovod.
 nccl: export HOROVOD_GPU_OPERATIONS = NCCL
@@ -141,6 +144,11 @@ nccl: $(VENV)/.test
 	    $$sudo apt-get install -y -qq cmake g++ libopenmpi-dev openmpi-bin; \
 	fi
 	$(@D)/bin/python tools/install_horovod.py --replace --cpu
+	touch $@
+
+.venv/torch/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(PIP) torch numpy
 	touch $@
 
 .venv/lint/.ready: Makefile

@@ -51,7 +51,7 @@ def test_the_readme_links_to_every_page():
 
 
 def recorded():
-    parts = ("layer", "scaling", "accuracy")
+    parts = ("exchange", "layer", "scaling", "accuracy")
     return {
         part: json.loads((ROOT / f"docs/benchmarks/{part}.json").read_text())["results"]
         for part in parts

@@ -1,6 +1,8 @@
 """Trains on 2 workers with a timeout set, and fails if threads or memory grow.
 
 python -m tools.soak_workers [--steps 2000] [--layers 50]
+
+They use the direct exchange, or with TF_SYNCNORM_DIRECT=0 the all-reduce.
 """
 
 import argparse

@@ -21,6 +21,9 @@ from tools.bench import plots, report, timing
 PACKAGES = ("tensorflow", "keras", "tf_keras", "horovod", "numpy")
 
 
+ALL_REDUCE = "TF_SYNCNORM_DIRECT=0"  # For the benchmarks that stand for a job on several machines.
+
+
 def run(name: str, *arguments: object, launcher: tuple[object, ...] = ()) -> Any:
     # oneDNN is on for some CPUs only. It speeds up the stock layers, and hides a step's memory.
     command = ["TF_ENABLE_ONEDNN_OPTS=0", *launcher, *timing.module(name, *arguments)]
@@ -35,7 +38,7 @@ def horovodrun(transport: str, ranks: int) -> tuple[object, ...]:
 
 def horovod() -> timing.Row:
     """Horovod's layer needs Keras 2. Its cycle time is read at start-up, and is 1 by default."""
-    launcher = ("TF_USE_LEGACY_KERAS=1", *horovodrun("gloo", 2))
+    launcher = (ALL_REDUCE, "TF_USE_LEGACY_KERAS=1", *horovodrun("gloo", 2))
     default = run("horovod", 1, "--layer", launcher=launcher)
     short = run("horovod", 0.1, launcher=launcher)
     return {"layer": default["layer"], "cycle": {"1": default["cycle"], "0.1": short["cycle"]}}
@@ -51,16 +54,28 @@ def serving() -> timing.Row:
 
 def workers() -> timing.Row:
     return {
-        "2 workers × 2 devices": run("workers", 0),
-        "The same, 3 ms apart": run("workers", 3),
-        "2 Horovod ranks": run("workers", "horovod", launcher=horovodrun("gloo", 2)),
+        "2 workers × 2 devices": run("workers", 0, launcher=(ALL_REDUCE,)),
+        "The same, 3 ms apart": run("workers", 3, launcher=(ALL_REDUCE,)),
+        "2 Horovod ranks": run("workers", "horovod", launcher=(ALL_REDUCE, *horovodrun("gloo", 2))),
+    }
+
+
+def exchange() -> timing.Row:
+    def ranks(transport: str) -> Any:
+        return run("exchange", "horovod", launcher=horovodrun(transport, 2))
+
+    return {
+        "2 workers": run("exchange", "workers", 2),
+        "2 Horovod ranks, MPI": ranks("mpi"),
+        "2 Horovod ranks, Gloo": ranks("gloo"),
+        "4 workers on 2 cores": run("exchange", "workers", 4, "no_sync", "direct", "all_reduce"),
     }
 
 
 def pyramid() -> timing.Row:
     return {
-        "2 Horovod ranks": run("pyramid", "horovod", launcher=horovodrun("gloo", 2)),
-        "2 workers": run("pyramid", "workers"),
+        "2 Horovod ranks": run("pyramid", "horovod", launcher=(ALL_REDUCE, *horovodrun("gloo", 2))),
+        "2 workers": run("pyramid", "workers", launcher=(ALL_REDUCE,)),
     }
 
 
@@ -74,7 +89,9 @@ def collectives() -> list[timing.Row]:
     rows = []
     for backend in ("mirrored", "workers", "gloo", "mpi"):
         for workers in (2, 4):
-            launcher = horovodrun(backend, workers) if backend in ("gloo", "mpi") else ()
+            launcher = (
+                (ALL_REDUCE, *horovodrun(backend, workers)) if backend in ("gloo", "mpi") else ()
+            )
             found = run("collectives", backend, workers, launcher=launcher)
             rows += [{"backend": k, "workers": workers, "times": v} for k, v in found.items()]
     return rows
@@ -82,6 +99,8 @@ def collectives() -> list[timing.Row]:
 
 PARTS: dict[str, Callable[[], Any]] = {
     "layer": lambda: run("layer", launcher=("TF_ENABLE_ONEDNN_OPTS=1",)),
+    "chains": lambda: run("chains"),
+    "exchange": exchange,
     "models": lambda: run("models"),
     "serving": serving,
     "scaling": lambda: run("scaling"),

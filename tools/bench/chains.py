@@ -44,7 +44,7 @@ def compare(torch: Any, kind: str, shape: Shape) -> Row:
 
     steps: dict[str, Callable[[], float]] = {"ours": ours, "pytorch": theirs}
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(min(timing.rounds_for(shape), 40)):
+    for _ in range(min(timing.rounds_for(shape) // 2, 31)):
         for name, step in steps.items():
             time.sleep(0.02)  # Each library's threads spin for a while after a step.
             times[name].append(step() / LAYERS)

@@ -47,9 +47,10 @@ def our_sum(x: tf.Tensor) -> tf.Tensor:
 def worker(index: int) -> None:
     tf.config.set_visible_devices([], "GPU")
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    times = measure(strategy, strategy_sum)
+    sums = {"tf.distribute, across workers": strategy_sum, "ours, direct exchange": our_sum}
+    times = {name: measure(strategy, all_sum) for name, all_sum in sums.items()}
     if index == 0:
-        timing.emit({"tf.distribute, across workers": times})
+        timing.emit(times)
 
 
 def one_process(workers: int) -> None:

@@ -52,6 +52,32 @@ def layer(results: Row) -> str:
     return "\n".join([ratios, layer_table(alone), layer_table([results["fused"]])])
 
 
+def chains(results: Row) -> str:
+    def cells(row: Row) -> list[str]:
+        ours, theirs = (row["times"][name] for name in ("ours", "pytorch"))
+        return [ms(ours), ms(theirs), f"{ours['ms'] / theirs['ms']:.2f}×"]
+
+    pairs = zip(results["batch"], results["group"], strict=True)
+    lines = ([tuple(batch["shape"]), *cells(batch), *cells(group)] for batch, group in pairs)
+    head = [name for kind in ("Batch", "Group") for name in (f"{kind} norm", "PyTorch's", "Ratio")]
+    return table(["Shape; ms a layer", *head], lines)
+
+
+def cost(times: Row, name: str) -> str:
+    """A step's time with that layer, against one with no sync."""
+    return f"{times[name]['ms'] / times['no_sync']['ms']:.2f}×" if name in times else "-"
+
+
+def exchange(results: Row) -> str:
+    names = {"direct": "Direct", "all_reduce": "All-reduce"}
+    names |= {name: NAMES[name] for name in ("keras", "keras_sync")}
+    lines = (
+        [job, ms(times["no_sync"]), *(cost(times, name) for name in names)]
+        for job, times in results.items()
+    )
+    return table(["Step ÷ no sync", "No sync, ms", *names.values()], lines)
+
+
 def models(results: list[Row]) -> str:
     lines = [
         [NAMES[name] + ", compiled" * row["compiled"], ms(t), round(t["step_mb"])]
@@ -184,15 +210,21 @@ def accuracy(results: list[Row]) -> str:
     return table(head, ([name, *cells] for name, cells in lines.items()))
 
 
-def headline(layer: Row, scaling: Row, accuracy: list[Row]) -> str:
-    """The README's table, from the results of three benchmarks."""
+def headline(exchange: Row, layer: Row, scaling: Row, accuracy: list[Row]) -> str:
+    """The README's table, from the results of four benchmarks."""
     alone, two, group = (
         layer["settings"][name]
         for name in ("One device", "2 replicas, through an all-reduce", "`GroupNormalization`")
     )
     error = {r["norm"]: f"{mean(r['errors']):.1f}%" for r in accuracy if r["per_replica"] == 1}
     plain, recomputed = (own["step_mb"] for own in scaling["recompute"].values())
+    workers = exchange["2 workers"]
     figures = {
+        "A step on 2 workers of one machine, against no sync": (
+            f"{cost(workers, 'direct')} the time. Keras 3 takes {cost(workers, 'keras')} without "
+            f"sync, and {cost(workers, 'keras_sync')} with it"
+        ),
+        "The same through an all-reduce, as between machines": cost(workers, "all_reduce"),
         "Test error on digits, at 1 image a replica": (
             f"{error['ours']}, against {error['plain']} without sync"
         ),
@@ -200,7 +232,7 @@ def headline(layer: Row, scaling: Row, accuracy: list[Row]) -> str:
             f"{speed_up(alone, 'keras', 1)} as fast as Keras 3's, and "
             f"{speed_up(alone, 'tf_keras', 1)} as fast as tf-keras's"
         ),
-        "One layer on 2 replicas, through an all-reduce as on GPUs": (
+        "One layer on 2 replicas, through an all-reduce": (
             f"{speed_up(two, 'keras_sync', 1)} as fast as Keras 3's `synchronized=True`, and "
             f"{speed_up(two, 'keras', 1)} as fast as its layer without sync"
         ),
