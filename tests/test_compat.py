@@ -249,6 +249,24 @@ def test_the_launcher_beneath_a_strategy_adds_with_no_merge_call(mirrored, way):
     assert [float(total[0]) for total in totals.values] == [6] * 4
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_run_of_keys_holds_those_that_tensorflow_would_draw(mirrored, nested):
+    context = mirrored(4).run(tf.distribute.get_replica_context).values[0]
+
+    def draw():
+        run = collectives.KeyRun(context)
+        keys, unbroken = [run.take() for _ in range(3)], run.is_unbroken
+        keys.append(collectives.next_key(context))
+        assert unbroken and not run.is_unbroken
+        return keys
+
+    traced = inner = tf.function(draw, autograph=False)
+    if nested:
+        traced = tf.function(lambda: inner(), autograph=False)
+    keys = [int(key) for _ in range(2) for key in traced()]
+    assert keys == list(range(keys[0], keys[0] + 8))
+
+
 def test_eager_replicas_add_under_a_key_of_ours(mirrored):
     def replica(key):
         context = tf.distribute.get_replica_context()

@@ -16,6 +16,7 @@ def available(context: Any) -> bool:
     """Whether the strategy reduces through collective ops, and their launcher is where it was."""
     try:
         own = _launcher(context)
+        _ = own._collective_keys.get_instance_key, own._group_key, own._device
         return all(map(callable, (own._next_instance_key, own._get_ordering_token, own.all_reduce)))
     except AttributeError:
         return False
@@ -59,6 +60,36 @@ def drawn_so_far() -> int:
 def next_key(context: Any) -> tf.Tensor:
     """A key that TensorFlow draws anew at each call of the function. The keys count upwards."""
     return _launcher(context)._next_instance_key()
+
+
+class KeyRun:
+    """Hands out what `next_key` would, for as long as nothing else draws a key in between.
+
+    Each value that a function takes at its call costs some 50 µs of Python, as much as a message
+    through shared memory. Consecutive keys need only one such value, the first of them.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._launcher, self._count = _launcher(context), 0
+        self._first = self._draw()
+        self._drawn = drawn_so_far()
+
+    @property
+    def is_unbroken(self) -> bool:
+        return drawn_so_far() == self._drawn
+
+    def take(self) -> tf.Tensor:
+        self._count += 1
+        return self._first + (self._count - 1)
+
+    def _draw(self) -> tf.Tensor:
+        if not tf.executing_eagerly():
+            return at_call(self._draw, tf.int32)
+        own = self._launcher
+        first = own._next_instance_key()
+        for _ in range(self._count - 1):
+            own._collective_keys.get_instance_key(own._group_key, own._device)
+        return first
 
 
 def all_sum(context: Any, tensor: tf.Tensor, key: Key, token: tf.Tensor | None = None) -> tf.Tensor:

@@ -35,7 +35,9 @@ def all_sum(
     context: tf.distribute.ReplicaContext, sealed: tf.Tensor, among: int, send: Send
 ) -> tf.Tensor:
     """The total of a message in the replica's own graph, `among` a run of so many replicas."""
-    key, outline = collectives.next_key(context), _outline(sealed, among)
+    if not (hasattr(_replica, "keys") and _replica.keys.is_unbroken):
+        _replica.keys = collectives.KeyRun(context)
+    key, outline = _replica.keys.take(), _outline(sealed, among)
 
     def under(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
         return send(message, functools.partial(collectives.all_sum, context, key=key))

@@ -69,7 +69,7 @@ def step(strategy: tf.distribute.Strategy, all_sum: AllSum, name: str) -> Job:
 
 def compare(strategy: tf.distribute.Strategy, all_sum: AllSum, rank: int, names: list[str]) -> None:
     jobs = {name: step(strategy, all_sum, name) for name in names}
-    times = timing.interleave(jobs, 41)
+    times = timing.interleave(jobs, 101)
     if rank == 0:
         timing.emit(times)
 
