@@ -67,6 +67,20 @@ def test_a_function_that_ran_under_a_tape_can_be_called_from_a_compiled_one(kind
     np.testing.assert_allclose(compiled(X), inner(X), atol=1e-5)
 
 
+def test_only_a_function_with_native_ops_is_traced_again_for_xla():
+    layer, traces = NORMS["group"](), []
+    layer.build(X.shape)
+    inner = function(lambda x: layer(x, training=True))
+    slope(inner)(X)
+    outer = function(lambda x: inner(x))
+    assert native_ops(outer.get_concrete_function(X))
+    assert not native_ops(tf.function(lambda: outer(X), jit_compile=True).get_concrete_function())
+
+    unrelated = tf.function(lambda x: traces.append(x) or x + 1, jit_compile=True, autograph=False)
+    function(lambda x: unrelated(unrelated(unrelated(x)))).get_concrete_function(X)
+    assert len(traces) == 1
+
+
 @each_norm
 def test_fit_runs_the_native_ops(kernels, kind):
     trained(small_model(NORMS[kind]), jit_compile=False)
