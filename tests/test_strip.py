@@ -92,6 +92,24 @@ def partly_frozen(x):
     return Sync()(y)
 
 
+class Projection(layers.Layer):
+    """Neither its config nor, on Keras 3, its weights hold these numbers."""
+
+    def build(self, shape):
+        self.offset = self.add_weight(name="offset", shape=[4])
+        self.directions, self.temperature = tf.random.normal([4]), 1.0
+        self.gain = tf.Variable(tf.random.normal([4]))
+
+    def call(self, x):
+        return x * self.directions * self.gain / self.temperature + self.offset
+
+
+def annealed(x):
+    y = (projection := Projection())(x)
+    projection.temperature = 0.5
+    return Sync()(y)
+
+
 def adapted(x):
     (normalization := layers.Normalization()).adapt(X)
     y = normalization(x)
@@ -130,6 +148,7 @@ GRAPHS = {
     "reused": (reused, 1),
     "same_names": (same_names, 2),
     "own_layer": (partly_frozen, 1),
+    "numbers_outside_the_config": (annealed, 1),
     "lambda": (lambda x: Sync()(layers.Lambda(lambda x: 2 * x)(x)), 1),
     "subclass_with_a_graph": (lambda x: Backbone()(x), 0),
     "recomputed_layer": (lambda x: sn.Recompute(Sync(activation="elu"))(Dense(4)(x)), 0),
@@ -220,6 +239,13 @@ def test_dtypes_stay_and_no_folded_weight_overflows():
     assert not norms(stripped(model, fold=True, tolerance=5e-3))
     norm.gamma.assign([1e6] * 4)
     assert norms(sn.strip(model, fold=True)) == 1
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_group_norm_in_float16_takes_inputs_whose_squares_overflow(activation):
+    norm = Group(2, activation=activation, dtype="mixed_float16")
+    for model in graph(norm), keras.Sequential([keras.Input(SHAPE), norm]):
+        stripped(model, 1000 * X, tolerance=5e-3)
 
 
 def test_the_copy_is_independent_and_keeps_what_is_frozen(mirrored):

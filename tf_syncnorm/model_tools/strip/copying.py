@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from tf_syncnorm._compat import graphs, keras
 from tf_syncnorm._compat.graphs import Node
 from tf_syncnorm._compat.models import Layer, descendants, is_stock
@@ -132,10 +135,25 @@ def _fill(layer: Layer, new: Layer) -> None:
     # On Keras 2, the order of the weights depends on which of the inner layers are frozen.
     for old, own in zip(descendants(layer), descendants(new), strict=True):
         own.trainable = old.trainable
+    for old, own in zip((layer, *descendants(layer)), (new, *descendants(new)), strict=True):
+        if not is_stock(type(old)):
+            _copy_numbers(old, own)
     if layer.weights:
         new.set_weights(layer.get_weights())
     if hasattr(new, "adapt"):
         new.finalize_state()  # `Normalization` computes with copies of its weights.
+
+
+def _copy_numbers(layer: Layer, new: Layer) -> None:
+    """A user's layer may compute with numbers that are neither in its config nor among its weights,
+    such as a temperature that training has lowered, or a random projection that it drew."""
+    for name, value in vars(layer).items():
+        if name.startswith("_") or name in ("built", "compiled"):  # These are Keras's own.
+            continue
+        if isinstance(value, tf.Variable) and isinstance(vars(new).get(name), tf.Variable):
+            vars(new)[name].assign(value.numpy())
+        elif isinstance(value, int | float | np.number | np.ndarray | tf.__internal__.EagerTensor):
+            vars(new)[name] = value
 
 
 def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import keras
+from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.models import Layer, is_stock
 from tf_syncnorm._compat.stock import STATISTICS
 from tf_syncnorm.layers.epilogue import ACTIVATION_LAYERS, activation_of
@@ -18,8 +18,17 @@ _OUR_ENTRIES = (
 )
 
 
+def needs_float32(layer: Layer) -> bool:
+    """Keras 2's group norm takes its variance in the compute dtype. In float16, that overflows for
+    inputs of a few hundred."""
+    half = layer.compute_dtype in ("float16", "bfloat16")
+    return half and isinstance(layer, GroupNormalization) and not KERAS_3
+
+
 def stock_layer(layer: Layer, name: str) -> Layer:
     changes: dict[str, Any] = dict.fromkeys(_OUR_ENTRIES, ...) | {"name": name}
+    if needs_float32(layer):
+        changes["dtype"] = "float32"
     if isinstance(layer, GroupNormalization):
         return remade(layer, keras.layers.GroupNormalization, groups=layer.groups, **changes)
     if vars(layer).get("fused") is False:  # Keras 2 leaves it out of a config.

@@ -109,7 +109,7 @@ class Unwrapping(Copying):
             self._activations[layer] = norms.activation_layer(layer, last)
         calls = (_by_name(layer, call.args, call.kwargs) for call in graphs.calls(layer))
         adds = layer._has_had_a_shortcut or any("shortcut" in call for call in calls)
-        if final and (activates or adds):
+        if final and (activates or adds or norms.needs_float32(layer)):
             name = self.fresh(f"{name}_norm")
         self.copies[layer] = new = norms.stock_layer(layer, name)
         self.fills.append(lambda: norms.fill(layer, new))
@@ -124,6 +124,8 @@ class Unwrapping(Copying):
             y = apply(new, x, **({} if KERAS_3 else options))
         else:
             y = apply(new, x, **options, **({} if training is None else {"training": training}))
+        if norms.needs_float32(layer):  # A layer casts its input to its own dtype.
+            y = apply(graphs.identity(self.fresh(f"{layer.name}_cast"), layer.compute_dtype), y)
         if shortcut is not None:
             y = self._add(apply, call, y, masked)
         if layer in self._activations:
