@@ -48,6 +48,14 @@ def test_the_repeatable_part_ends_before_random_numbers_and_keeps_a_generator():
     assert datasets.repeatable_parts(noisy) == datasets.repeatable_parts(plain) == [plain]
 
 
+def test_random_seeds_for_an_augmentation_make_no_order():
+    ordered = Dataset.range(4).shuffle(4, seed=1)
+    noisy = Dataset.zip((ordered, Dataset.random())).map(lambda x, seed: x + seed % 2).batch(2)
+    assert datasets.seeds(noisy) == datasets.seeds(ordered)
+    assert datasets.repeatable_parts(noisy) == [ordered]
+    assert datasets.UNSEEDED in datasets.seeds(Dataset.sample_from_datasets([ordered, ordered]))
+
+
 @pytest.mark.parametrize("reader", [tf.data.TFRecordDataset, tf.data.TextLineDataset])
 def test_a_reader_and_the_names_of_its_files_are_found(reader):
     names = Dataset.from_tensor_slices(["a", "b"])

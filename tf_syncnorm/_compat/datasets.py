@@ -48,7 +48,7 @@ def repeatable_parts(dataset: Dataset) -> list[Dataset]:
     def draws(stage: Dataset) -> bool:
         ops = [op for own in stage._functions() for op in own.function.graph.get_operations()]
         generates = any(op.type == "GeneratorDataset" for op in ops)
-        return not generates and any(op.op_def.is_stateful for op in ops)
+        return _is_random(stage) or (not generates and any(op.op_def.is_stateful for op in ops))
 
     if not any(map(draws, stages(dataset))):
         return [dataset]
@@ -58,8 +58,12 @@ def repeatable_parts(dataset: Dataset) -> list[Dataset]:
 def seeds(dataset: Dataset) -> list[Seed]:
     """Those of each shuffle, also inside an `interleave`. None stands for a computed one."""
     found: list[Seed] = []
+    # `Dataset.random` makes an order where it selects among datasets. Elsewhere it is the usual
+    # source of seeds for a stateless augmentation, which may differ between the workers.
+    selectors = (x._selector_input for x in stages(dataset) if hasattr(x, "_selector_input"))
+    selecting = {id(stage) for selector in selectors for stage in stages(selector)}
     for stage in stages(dataset):
-        if hasattr(stage, "_seed2"):
+        if hasattr(stage, "_seed2") and (id(stage) in selecting or not _is_random(stage)):
             found.append((int(stage._seed), int(stage._seed2)))
         for nodes in _bodies(stage):
             constants = {node.name: node.attr["value"] for node in nodes if node.op == "Const"}
@@ -85,6 +89,10 @@ def races(dataset: Dataset) -> bool:
         asked += [node.attr["deterministic"].s.decode() for node in nodes]
         asked.append(getattr(stage, "_deterministic", None))
     return "false" in asked or dataset.options().deterministic is False
+
+
+def _is_random(stage: Dataset) -> bool:
+    return hasattr(stage, "_seed2") and not stage._inputs()
 
 
 def _bodies(stage: Dataset) -> list[Any]:
