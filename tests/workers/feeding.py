@@ -134,6 +134,17 @@ def fit_sees_each_sample_once_or_refuses(world):
     assert "no seed" in "".join(sn.check(run.model, unseeded).findings)
 
 
+def each_fit_of_a_seeded_program_has_another_order(world):
+    tf.random.set_seed(3)
+    run = Run(world)
+    # Keras 3.16 orders arrays by the number of the epoch alone, on one device too.
+    for data in [(Batches(None),), *([] if KERAS_3 else [(IDS, IDS)])]:
+        run.fit(*data)
+        first = np.rint(run.seen).tolist()
+        run.fit(*data)
+        assert np.rint(run.seen).tolist() != first
+
+
 def callbacks_write_their_files_once(world):
     run, folder = Run(world), world.folder / "logs"
     folder.mkdir(exist_ok=True)
@@ -147,4 +158,8 @@ def callbacks_write_their_files_once(world):
     assert log.filename == str(folder / "log.csv")
 
 
-CHECKS = checks.named(fit_sees_each_sample_once_or_refuses, callbacks_write_their_files_once)
+CHECKS = checks.named(
+    fit_sees_each_sample_once_or_refuses,
+    each_fit_of_a_seeded_program_has_another_order,
+    callbacks_write_their_files_once,
+)

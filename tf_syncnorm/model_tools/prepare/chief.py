@@ -29,7 +29,7 @@ def fit(model: Any, own_fit: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     job = Job(model.distribute_strategy, "strategy", "fit")
 
     epoch = options.get("initial_epoch", 0)
-    first, seed = _broadcast(job, [epoch, feeding.propose_seed()]).tolist()
+    first, seed = _broadcast(job, [epoch, feeding.propose_seed(model)]).tolist()
     if first != epoch:
         options["initial_epoch"] = first
     fitting.forget_resuming(model)

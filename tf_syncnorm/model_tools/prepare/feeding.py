@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +12,17 @@ import tensorflow as tf
 from tf_syncnorm._compat import KERAS_3, datasets, keras
 from tf_syncnorm.model_tools.shared import batches, order
 
+_fits: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
-def propose_seed() -> int:
-    """The chief's counts. A run that the user has seeded stays repeatable."""
-    seed = datasets.global_seed()
-    return random.getrandbits(31) if seed is None else seed
+
+def propose_seed(model: Any) -> int:
+    """The chief's counts. A run that the user has seeded stays repeatable.
+
+    Each `fit` of a model gets another seed, or a loop of one-epoch fits would repeat one order.
+    """
+    seed, earlier = datasets.global_seed(), _fits.get(model, 0)
+    _fits[model] = earlier + 1
+    return random.getrandbits(31) if seed is None else seed + earlier
 
 
 @contextlib.contextmanager
