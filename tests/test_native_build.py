@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import tensorflow as tf
@@ -220,11 +221,38 @@ def test_a_cache_in_a_sticky_folder_must_be_the_users_own(builds, tmp_path, monk
 
 
 def test_a_trial_that_still_runs_or_that_raised_is_no_crash():
-    with crashes.guarded("it", ["CPU:0"]), crashes.guarded("it", ["CPU:0"]):
-        pass
     with pytest.raises(KeyboardInterrupt), crashes.guarded("it", ["CPU:0"]):
         raise KeyboardInterrupt
+    with crashes.guarded("it", ["CPU:0"]), crashes.guarded("it", ["CPU:0"]):
+        pass
+
+
+def end_a_trial_with(error, device="CPU:0"):
+    """The device gives `error` in the trial, and again when it is asked whether it lives."""
+    with (
+        mock.patch.object(tf, "identity", side_effect=error(None, None, "from the device")),
+        pytest.raises(error),
+        crashes.guarded("it", [device]),
+    ):
+        tf.identity(1.0)
+
+
+def test_a_device_that_is_full_has_not_crashed():
+    end_a_trial_with(tf.errors.ResourceExhaustedError)
     with crashes.guarded("it", ["CPU:0"]):
+        pass
+
+
+def test_a_crash_counts_only_on_its_machine_and_for_devices_that_never_passed(monkeypatch):
+    with crashes.guarded("it", ["CPU:0"]):
+        pass
+    end_a_trial_with(tf.errors.InternalError, "CPU:1")
+    with pytest.raises(cache.Unavailable, match="ended while"), crashes.guarded("it", ["CPU:1"]):
+        pass
+    with crashes.guarded("it", ["CPU:0"]):
+        pass
+    monkeypatch.setattr(crashes.socket, "gethostname", lambda: "another machine")
+    with crashes.guarded("it", ["CPU:1"]):
         pass
 
 

@@ -250,6 +250,27 @@ def a_layer_makes_the_host_wait_only_under_nccl():
     assert added_by_a_layer(lambda depth: Chain(strategy, depth).step)["wait"] >= 2 * 2
 
 
+@on(2)
+def in_fit_a_layer_takes_the_exchange_and_adds_no_wait():
+    strategy, x, steps = tf.distribute.MirroredStrategy(), np.ones((4, 3, 8), "f4"), 2
+    with tf.device("CPU:0"):
+        batches = tf.data.Dataset.from_tensors((x, x)).repeat()
+
+    def counts(depth):
+        with strategy.scope():
+            layers = [sn.SyncBatchNormalization() for _ in range(depth)]
+            model = keras.Sequential([keras.Input((3, 8)), *layers])
+            model.compile("sgd", "mse")
+        return counts_of(
+            lambda: model.fit(batches, steps_per_epoch=steps, verbose=0, shuffle=False)
+        )
+
+    few, many = counts(2), counts(4)
+    for kernel in ("stamp_row", "add_rows"):  # On each GPU, a layer has two messages in a step.
+        assert (few[kernel], many[kernel]) == (2 * 2 * 2 * steps, 4 * 2 * 2 * steps)
+    assert many["wait"] == few["wait"], (few, many)
+
+
 @on(2, maps=(None, None, 8), volumes=(4, 4, 4, 8))
 def a_deeper_float32_model_has_no_more_transposes_or_waits(shape):
     strategy = tf.distribute.MirroredStrategy()
@@ -343,6 +364,18 @@ def an_error_elsewhere_cancels_the_wait_and_the_next_step_is_right():
         chain.check(chain.step())
 
 
+@on(2)
+def a_rank_that_sends_twice_fails_the_step():
+    chain = Chain(tf.distribute.MirroredStrategy(), 1)
+    names = chain.strategy.extended.worker_devices
+    assert gpus.obstacle(names) is None
+    flags = [gpus._Freshness(names[0]).flag for _ in range(2)]  # Ops with one flag run in turns.
+    twice = traced(lambda x: [gpus._exchange(names, 0, x, "twice", fresh=flag) for flag in flags])
+    with pytest.raises(tf.errors.InternalError, match="sent one message twice"):
+        twice(tf.constant([1.0, 2.0]))
+    chain.check(chain.step())
+
+
 @contextlib.contextmanager
 def one_warning(*parts):
     with warnings.catch_warnings(record=True) as caught:
@@ -382,6 +415,8 @@ def a_broken_exchange_fails_its_step_and_its_trial(change):
     strategy = tf.distribute.MirroredStrategy()
     chain = Chain(strategy, 8)
     chain.check(chain.step())
+    names = strategy.extended.worker_devices
+    bystanders = [gpus._Freshness(name).flag for name in names]
     use_a_broken_exchange(*change)
     with pytest.raises(tf.errors.InvalidArgumentError, match="belong to another message"):
         for seed in range(10):
@@ -390,7 +425,10 @@ def a_broken_exchange_fails_its_step_and_its_trial(change):
     for seed in range(3):
         simulator.seed(seed)
         gpus._tried.cache_clear()
-        assert "wrong sum" in gpus._tried(strategy.extended.worker_devices)
+        assert "wrong sum" in gpus._tried(names)
+    for name, flag in zip(names, bystanders, strict=True):
+        with tf.device(name):
+            assert tf.constant(True).numpy() and tf.Variable(True).numpy() and flag.numpy()
     keeps_the_all_reduce(strategy, "gave a wrong sum", switch.SWITCH)
 
 
@@ -432,6 +470,20 @@ def after_a_fault_at_first_use_the_next_start_does_without(what):
     assert in_a_new_process(next_start) == 0
     shutil.rmtree(FOLDER / what)
     assert obstacle() is None and not list(FOLDER.glob("*/*.trial"))
+
+
+@on(1)
+def a_kill_in_a_trial_that_has_passed_before_turns_nothing_off():
+    def start():
+        assert devices.obstacle("GPU:0") is None
+
+    def killed():
+        assert devices.obstacle("CPU:0") is None
+        devices._trial = lambda *_: signal.raise_signal(signal.SIGKILL)
+        start()
+
+    assert (in_a_new_process(start), in_a_new_process(killed)) == (0, -signal.SIGKILL)
+    start()
 
 
 @on(2)

@@ -78,8 +78,11 @@ class _Freshness:
     """
 
     def __init__(self, device: str) -> None:
+        # A variable adopts the buffer of its first value, and the GPU clears the flag in place.
+        # TensorFlow caches the tensor of a Python scalar, so with a plain `True` it would clear
+        # every `True` on this GPU. An array gets a buffer of its own.
         with tf.device(device):
-            self.device, self.flag = device, tf.Variable(True, trainable=False)
+            self.device, self.flag = device, tf.Variable(np.array(True), trainable=False)
 
     def check(self) -> None:
         """The host reads the flag once, as the step ends. Nothing in the step waits for that."""

@@ -3,9 +3,14 @@
 When a kernel faults, TensorFlow aborts, and its message does not say whose kernel it was. So a
 trial leaves a file in the cache while it runs. A file that is there, and that no process has
 locked, is that of a trial which never ended.
+
+A process that is killed from outside leaves such a file too. So a trial that has passed once leaves
+none again, and only a kill in the very first one can be taken for a fault.
 """
 
 import contextlib
+import hashlib
+import socket
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,8 +28,14 @@ def guarded(what: str, devices: Sequence[str]) -> Iterator[None]:
     gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     kinds = sorted({str(details.get("device_name")) for details in gpus})
     try:
-        folder = cache.writable_folder((what, kinds, tf.__version__))
+        # Machines may share a cache but not its locks. Another's running trial would look dead.
+        folder = cache.writable_folder((what, kinds, tf.__version__, socket.gethostname()))
     except Unavailable:  # What was built ahead of time runs on a disk that is all read-only.
+        yield
+        return
+    # A machine may have GPUs of several kinds, so a pass on one says nothing about the next.
+    passed = folder / f"{hashlib.sha256(','.join(devices).encode()).hexdigest()[:16]}.passed"
+    if passed.exists():
         yield
         return
     if any(map(_abandoned, folder.glob("*.trial"))):
@@ -41,8 +52,11 @@ def guarded(what: str, devices: Sequence[str]) -> Iterator[None]:
             yield
         finally:
             # A fault may also come as an exception. The GPU is then lost for this process.
-            if all(map(_alive, devices)):
+            if alive := all(map(_alive, devices)):
                 path.unlink(missing_ok=True)
+    if alive:
+        with contextlib.suppress(OSError):  # Without the record, the next trial is guarded too.
+            passed.touch()
 
 
 def _abandoned(path: Path) -> bool:
@@ -68,6 +82,8 @@ def _alive(device: str) -> bool:
     try:
         with tf.device(device):
             tf.identity(1.0).numpy()
+    except tf.errors.ResourceExhaustedError:  # A GPU that is full has not faulted.
+        return True
     except (tf.errors.OpError, RuntimeError):
         return False
     return True

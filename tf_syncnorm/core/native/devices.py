@@ -59,11 +59,12 @@ def _cause(device: str) -> str | None:
 
 
 def _compare(device: str, kind: str) -> None:
+    expected = {dtype: _reference(dtype) for dtype in _TOLERANCES}  # No GPU can fault in this.
     guard = crashes.guarded("the native ops", [device])
     with guard if kind == "GPU" else contextlib.nullcontext(), tf.device(device):
         for dtype, tolerance in _TOLERANCES.items():
             found = _trial(ops, dtype)
-            for name, value in _reference(dtype).items():
+            for name, value in expected[dtype].items():
                 if not np.abs(found[name] - value).max() <= tolerance * np.abs(value).max():
                     raise Unavailable(
                         f"On this {kind}, their {name} in {dtype.name} differs from that of the "

@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -46,6 +47,7 @@ struct Arrival {
 // Where the ops of one message meet. Once it has failed, it takes no more arrivals.
 struct Meeting {
   std::unique_ptr<GpuMessage> message;
+  std::set<int> ranks;  // Of the ops that have joined, whether or not they have sent.
   std::vector<Arrival> arrivals;
   absl::Status status;
 };
@@ -94,7 +96,10 @@ class Kernel : public tf::AsyncOpKernel {
     Rows rows = {};
     OP_REQUIRES_OK_ASYNC(c, allocate(c, rows, own.table), own.done);
     const Key key(c->step_id(), c->frame_iter().frame_id, c->frame_iter().iter_id, key_);
-    std::shared_ptr<Meeting> meeting = join(key);
+    std::shared_ptr<Meeting> meeting;
+    if (const absl::Status joined = join(key, meeting); !joined.ok()) {
+      return fail(key, *meeting, joined), own.end(joined);
+    }
 
     // An error elsewhere in the step may keep another GPU's op from ever running.
     if (tf::CancellationManager* manager = c->cancellation_manager()) {
@@ -123,14 +128,16 @@ class Kernel : public tf::AsyncOpKernel {
   }
 
  private:
-  std::shared_ptr<Meeting> join(const Key& key) const {
+  // A rank that came twice would overwrite its own row, and be counted in place of another.
+  absl::Status join(const Key& key, std::shared_ptr<Meeting>& joined) const {
     const std::lock_guard<std::mutex> lock(mutex);
     std::shared_ptr<Meeting>& meeting = meetings[key];
     if (!meeting) {
       meeting = std::make_shared<Meeting>();
       meeting->message.reset(syncnorm_open_gpu_message(group_.c_str(), size_));
     }
-    return meeting;
+    joined = meeting;
+    return failure(meeting->ranks.insert(rank_).second ? nullptr : "a GPU sent one message twice");
   }
 
   absl::Status allocate(tf::OpKernelContext* c, Rows& rows, tf::Tensor& table) const {
