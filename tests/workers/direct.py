@@ -23,7 +23,10 @@ from tests.cases import assert_close, find, moving_statistics, step
 from tests.helpers import copies
 from tests.workers import checks, messages
 from tests.workers.messages import MODES
+from tf_syncnorm._compat import collectives
 from tf_syncnorm.backends.direct import links, ranks, workers
+from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.worker_groups import WorkerGroup
 from tools import fork
 
 traced = MODES["function"]
@@ -303,6 +306,9 @@ def no_output_waits_for_the_other_machine(world):
 
         return results[-1] | {"told": tf.numpy_function(note, [tell, *needed], tf.bool, False)}
 
+    if world.rank == 0:  # So the ranks first use their layers in different orders.
+        alone = functools.partial(layers[-1], case.inputs(0)[0], training=True)
+        on_rank(world, alone).get_concrete_function()
     run = on_rank(world, replica)
     run(tf.constant(False))
     for layer in layers:
@@ -334,8 +340,51 @@ def a_rank_joins_while_its_group_goes_on(world):
     assert [*found, mean()] == [[1, 1, 1, 0, 0, 1], [1] * 4, [5] * 6, [5] * 6][world.rank]
 
 
+def a_session_keeps_the_general_route_for_groups(world):
+    with tf.Graph().as_default():
+        batch = sn.backends.resolve("auto", 2, Caller("a", "a", tf.float32, 1))
+    # That kind of batch would set the update aside, where a session never runs it.
+    assert not isinstance(batch, WorkerGroup)
+
+
+def a_group_first_does_not_stop_the_job_from_reusing_its_keys(world):
+    keys, seen, new, all_sum = [], set(), [], collectives.all_sum
+
+    def noting(context, tensor, key):
+        tf.numpy_function(lambda key: keys.append(int(key)), [key], [])
+        return all_sum(context, tensor, key)
+
+    def replica():
+        return [sn.ops.moments([[1.0]], replicas_per_group=k) for k in (2, None, None, None)]
+
+    with mock.patch.object(collectives, "all_sum", noting):
+        run = on_rank(world, replica).get_concrete_function()
+    for _ in range(4):
+        run()
+        new.append(len(set(keys) - seen))
+        seen.update(keys)
+    assert new == [3, 1, 1, 1]
+
+
+def the_workers_need_their_config_no_longer(world):
+    with mock.patch.dict(os.environ, TF_CONFIG="{}"):
+        trains_rightly(world, "even", traced, steps=1)
+
+
+def a_join_may_be_traced_before_the_first_message(world):
+    sn.SyncBatchNormalization()
+    join = traced(lambda: sys.modules["horovod.tensorflow"].join()).get_concrete_function()
+    found = [float(sn.ops.moments([[2.0 * world.rank]])[0][0]) for _ in range(3 + world.rank)]
+    join()
+    start_afresh()
+    assert found == [1, 1, 1, 2][: len(found)]
+
+
 def on_one_machine(engine):
-    found = checks.named(a_rank_traces_exports_and_profiles_alone_before_any_message)
+    found = checks.named(
+        *[a_join_may_be_traced_before_the_first_message] * (engine == "horovod"),
+        a_rank_traces_exports_and_profiles_alone_before_any_message,
+    )
     found |= messages.in_both_modes(
         only_the_first_two_messages_take_the_all_reduce,
         all_take_the_all_reduce_if_one_declines,
@@ -362,6 +411,7 @@ def on_one_machine(engine):
             a_rank_that_shuts_horovod_down_fails_the_other,
         )
     found |= checks.named(
+        the_workers_need_their_config_no_longer,
         messages.inner_graphs_go_on_after_a_step_that_failed,
         messages.second_derivatives_reach_into_inner_graphs,
     )
@@ -376,7 +426,11 @@ def on_two_machines(engine):
         all_groups_take_the_all_reduce_if_one_rank_declines, groups_on_one_machine_exchange_directly
     )
     found |= checks.named(no_output_waits_for_the_other_machine)
-    return found | checks.named(*[a_rank_joins_while_its_group_goes_on] * (engine == "horovod"))
+    if engine == "multi_worker":
+        return found | checks.named(a_group_first_does_not_stop_the_job_from_reusing_its_keys)
+    return found | checks.named(
+        a_rank_joins_while_its_group_goes_on, a_session_keeps_the_general_route_for_groups
+    )
 
 
 JOBS = {

@@ -1,6 +1,7 @@
 """MultiWorkerMirroredStrategy on 2 workers with 2 devices each, then a parameter server."""
 
 import functools
+import resource
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from tests.test_control_flow import WRAPPERS
 from tests.workers import checks, fit
 from tests.workers.checks import small_model
 from tf_syncnorm.backends import worker_groups
+from tf_syncnorm.backends.direct import workers as direct_workers
 from tools import fork, soak_workers
 
 
@@ -216,6 +218,19 @@ def an_rnn_cell_can_hold_the_layer(world):
         assert_close(result, own | {"mean": expected["mean"].numpy()})
 
 
+def eager_replicas_agree_if_only_the_first_has_no_table(world):
+    """It learns that at once, and the other replica of its worker only from the first message."""
+    direct_workers._links.clear()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
+    try:
+        matches_the_oracle(find("even", 4), checks.eager, world)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        routes = {link.route.name for link in direct_workers._links.pop(world.strategy).values()}
+    assert routes == {"ALL_REDUCE"}
+
+
 def the_timeout_starts_no_threads(world):
     """`make soak-workers` is the long form. TensorFlow's own timeout would add a thousand."""
     soak_workers.assert_flat(world.strategy, steps=50, layers=4)
@@ -248,6 +263,7 @@ if checks.ONCE:
         the_timeout_starts_no_threads,
     )
     CHECKS |= checks.with_the_exchange_off(CHECKS)
+    CHECKS |= checks.named(eager_replicas_agree_if_only_the_first_has_no_table)
 CHECKS |= checks.CHECK | fit.CHECKS
 
 

@@ -22,6 +22,13 @@ def available(context: Any) -> bool:
         return False
 
 
+def worker_addresses(strategy: Any) -> list[str]:
+    """In the order of their replicas. The public resolver would ask its source again."""
+    cluster = strategy.extended._cluster_spec
+    kinds = (kind for kind in ("chief", "worker") if kind in cluster.jobs)
+    return [address for kind in kinds for address in cluster.job_tasks(kind)]
+
+
 def kept_key(context: Any) -> tf.Tensor:
     """A key that is drawn at a function's first call, and used again at the later ones.
 
@@ -70,7 +77,7 @@ class KeyRun:
     """
 
     def __init__(self, context: Any) -> None:
-        self._launcher, self._count = _launcher(context), 0
+        self._launcher, self.count = _launcher(context), 0
         self._first = self._draw()
         self._drawn = drawn_so_far()
 
@@ -79,15 +86,15 @@ class KeyRun:
         return drawn_so_far() == self._drawn
 
     def take(self) -> tf.Tensor:
-        self._count += 1
-        return self._first + (self._count - 1)
+        self.count += 1
+        return self._first + (self.count - 1)
 
     def _draw(self) -> tf.Tensor:
         if not tf.executing_eagerly():
             return at_call(self._draw, tf.int32)
         own = self._launcher
         first = own._next_instance_key()
-        for _ in range(self._count - 1):
+        for _ in range(self.count - 1):
             own._collective_keys.get_instance_key(own._group_key, own._device)
         return first
 

@@ -103,7 +103,7 @@ class Ranks:
         nested = getattr(getattr(self.graph, "outer_graph", None), "building_function", False)
         if nested and tf.compat.v1.get_default_graph() is not self.graph:
             # The backward graphs of several nested functions may run at the same time.
-            name += f"_{_turn(self.caller)}"
+            name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"
         about, all_reduce = message_name(self.caller, phase), _named_all_sum(name, message.dtype)
         total = ordering.in_turn(lambda own: self.detour.all_sum(own, about, all_reduce), message)
         total.set_shape(message.shape)
@@ -123,18 +123,13 @@ class Group(Ranks):
 
 
 class Aside(Ranks):
-    """All ranks, for a message that no other waits for. Horovod may carry many of them at once."""
+    """All ranks, for a message that no output waits for. Those of different widths overlap."""
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         # Horovod refuses a name that is still under way, so messages of one name take turns.
-        lane = f"aside{message.dtype.name}w{self.caller.width}t{_turn(self.caller)}"
+        lane = f"aside{message.dtype.name}w{self.caller.width}"
         all_reduce = _named_all_sum(f"HorovodAllreduce_syncnorm_{lane}", message.dtype)
         return tf.ensure_shape(ordering.in_turn(all_reduce, message, lane), message.shape)
-
-
-def _turn(caller: Caller) -> int:
-    """A number for the layer that is the same on all ranks, whatever they call it."""
-    return int(getattr(caller.members[0], "turn", caller.fingerprints.by_name))
 
 
 @functools.cache

@@ -42,13 +42,15 @@ def all_sum(
     def under(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
         return send(message, functools.partial(collectives.all_sum, context, key=key))
 
-    if run := getattr(_replica, "run", None):
+    # A group's direct message adds only its own members' claims, and so cannot speak for the job.
+    runs = vars(_replica).setdefault("runs", {})
+    if run := runs.get(among):
         return run.follow(sealed, outline, key, under)
     if sealed.dtype != tf.float64:
         return under(key, sealed)
-    _replica.run = _Step(context, sealed, outline, key, under)
-    replica_threads.on_return(lambda: vars(_replica).pop("run").finish())
-    return _replica.run.totals[0]
+    run = runs[among] = _Step(context, sealed, outline, key, under)
+    replica_threads.on_return(lambda: runs.pop(among).finish())
+    return run.totals[0]
 
 
 class _Step:
@@ -95,4 +97,4 @@ class _Step:
 
 def _outline(sealed: tf.Tensor, among: int) -> Hashable:
     """A key serves one length and dtype. Other collectives may draw keys between the messages."""
-    return sealed.shape[0], among, sealed.dtype, collectives.drawn_so_far()
+    return sealed.shape[0], among, sealed.dtype, collectives.drawn_so_far(), _replica.keys.count

@@ -165,6 +165,7 @@ class BatchNormalization(twins.InStep, keras.layers.BatchNormalization, epilogue
         for name, value in momenta.items():
             setattr(self, name, value)
         self._identity = Identity(self.name)
+        backends.ranks.watch_early()
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group

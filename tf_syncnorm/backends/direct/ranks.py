@@ -1,7 +1,11 @@
 """The direct exchange between Horovod's ranks."""
 
+import contextlib
 import os
+import sys
 from typing import Any
+
+import tensorflow as tf
 
 from tf_syncnorm.backends.direct import links, ranks_private
 from tf_syncnorm.backends.direct.detours import APART, Detour
@@ -18,9 +22,16 @@ def detour(hvd: Any, size: int) -> Detour:
     if cause := _hindrance(hvd, place) or links.obstacle():
         return Detour(place, cause)
     if place not in _links:
-        ranks_private.watch(before_join=_sit_out, before_shutdown=_leave)
+        ranks_private.watch(_sit_out, _leave)
         _links[place] = Link(place, False, _frozen_limit(hvd), _late_limit())
     return Detour(place, _links[place])
+
+
+def watch_early() -> None:
+    """A `hvd.join()` that is traced before Horovod is watched would never tell the links."""
+    if "horovod.tensorflow" in sys.modules:
+        with contextlib.suppress(ImportError):  # Only training needs it, and will raise it.
+            ranks_private.watch(_sit_out, _leave)
 
 
 def groups_may_be_local(hvd: Any, size: int) -> bool:
@@ -28,6 +39,8 @@ def groups_may_be_local(hvd: Any, size: int) -> bool:
 
     The answer decides which messages a step sends, so it uses only what all ranks see alike.
     """
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return False  # A session would not run the moving statistics' all-reduce: nothing needs it.
     several = hvd.local_size() < hvd.size() and not _elastic()
     return several and size < hvd.size() and not (hvd.is_homogeneous() and hvd.local_size() % size)
 

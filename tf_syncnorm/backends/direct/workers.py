@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import ordering
+from tf_syncnorm._compat import collectives, ordering
 from tf_syncnorm.backends.direct import links
 from tf_syncnorm.backends.direct.detours import APART, Detour
 from tf_syncnorm.backends.direct.links import AllReduce, Link, Place
@@ -29,11 +29,12 @@ def detour(context: tf.distribute.ReplicaContext, size: int) -> Detour:
 
 def all_sum(way: Detour, message: tf.Tensor, about: str, all_reduce: AllReduce) -> tf.Tensor:
     """`way.all_sum`, such that no replica of this worker holds up another."""
-    if not (link := way.usable_link):
-        return way.all_sum(message, about, all_reduce)
-    if tf.executing_eagerly():
-        value, added = _exchange_at_once(link, message, about)
-        return link.complete(value, added, way.among_members(all_reduce))
+    link = way.usable_link
+    exchanged = _exchange_at_once(link, message, about) if tf.executing_eagerly() else None
+    if link is None:
+        return way.among_members(all_reduce)(message)
+    if exchanged:
+        return link.complete(exchanged[0], exchanged[1], way.among_members(all_reduce))
 
     def send(message: tf.Tensor) -> tf.Tensor:
         # In program order, one replica's op would wait for another's, which waits for its message.
@@ -44,26 +45,30 @@ def all_sum(way: Detour, message: tf.Tensor, about: str, all_reduce: AllReduce) 
     return ordering.in_turn(send, message, lane=f"link{link.index}")
 
 
-def _exchange_at_once(link: Link, message: tf.Tensor, about: str) -> Any:
-    """Eager replicas take turns, and the op blocks. So each of them needs a thread of its own."""
+def _exchange_at_once(link: Link | None, message: tf.Tensor, about: str) -> Any:
+    """Eager replicas take turns, and the op blocks. So each of them needs a thread of its own.
+
+    A replica with no link comes to the meeting too, because the others here may have one.
+    """
     context = tf.distribute.get_replica_context()
     local = len(context.strategy.extended.worker_devices)
     if local == 1:
-        return link.exchange(message, about)
+        return link and link.exchange(message, about)
+    results = []
 
-    def run_all(strategy: tf.distribute.Strategy, calls: Any) -> dict[int, Any]:
+    def exchange() -> None:
+        results.append(link and link.exchange(message, about))
+
+    def run_all(strategy: tf.distribute.Strategy, calls: Any) -> None:
         with ThreadPoolExecutor(local) as threads:
-            started = [threads.submit(call) for call in strategy.experimental_local_results(calls)]
-        return dict(enumerate(own.result() for own in started))
+            list(threads.map(lambda call: call(), strategy.experimental_local_results(calls)))
 
-    results = context.merge_call(run_all, (lambda: link.exchange(message, about),))
-    return results[link.place.replica % local]
+    context.merge_call(run_all, (exchange,))
+    return results[0]
 
 
 def _on_one_host(strategy: tf.distribute.Strategy, place: Place) -> bool:
     """Only a hint, which spares a cluster's GPUs the copies to the host. The links seek proof."""
-    jobs = strategy.cluster_resolver.cluster_spec().as_dict()
-    addresses = [address for kind in ("chief", "worker") for address in jobs.get(kind, ())]
-    local = len(strategy.extended.worker_devices)
+    addresses, local = collectives.worker_addresses(strategy), len(strategy.extended.worker_devices)
     hosts = {addresses[replica // local].rpartition(":")[0] for replica in place.members}
     return len(hosts) == 1 or all(h in ("localhost", "[::1]") or h[:4] == "127." for h in hosts)
