@@ -48,14 +48,26 @@ def load_ours_inside(module: str, wrapper: str) -> None:
 
     def load(from_config: Any, _: Any, args: Any, kwargs: Any) -> Any:
         config, *rest = args or [kwargs.pop("config")]
-        if isinstance(layer := config.get("layer"), dict):
-            name = layer.get("registered_name")
-            ancestors = getattr(keras.utils.get_registered_object(name), "__mro__", ())
-            if any(kind.__module__.startswith("tf_syncnorm.") for kind in ancestors):
-                config = {**config, "layer": {**layer, "class_name": name}}
+        if "layer" in config:
+            config = {**config, "layer": _by_registered_name(config["layer"])}
         return from_config(config, *rest, **kwargs)
 
     patch(module, f"{wrapper}.from_config", load)
+
+
+def _find_ours(find_class: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """In an `.h5` file, Keras 2 names a layer inside a wrapper or a nested model by its bare class
+    name, and looks only that up. For ours it would find Keras's own class."""
+    config, *rest = args or [kwargs.pop("config")]
+    return find_class(_by_registered_name(config), *rest, **kwargs)
+
+
+def _by_registered_name(config: Any) -> Any:
+    if isinstance(config, dict) and (name := config.get("registered_name")):
+        ancestors = getattr(keras.utils.get_registered_object(name), "__mro__", ())
+        if any(kind.__module__.startswith("tf_syncnorm.") for kind in ancestors):
+            return {**config, "class_name": name}
+    return config
 
 
 class KeepsFrozenLayers:
@@ -97,4 +109,8 @@ def in_a_graph(layer: Any) -> bool:
 
 
 if not KERAS_3:
-    load_ours_inside(keras.layers.Wrapper.__module__, "Wrapper")
+    patch(
+        f"{_SOURCE}.saving.legacy.serialization",
+        "class_and_config_for_serialized_keras_object",
+        _find_ours,
+    )
