@@ -16,9 +16,11 @@ import tf_syncnorm as sn
 from tests.helpers import KERAS_3, copies, keras
 from tools.released import (
     FOLDER,
+    FORMATS,
     RELEASES,
     WRITER,
     compiled,
+    recomputed,
     settings,
     sixteen_bits,
     stacked,
@@ -162,8 +164,8 @@ def from_pickles(folder):
     return stacked(pickle.loads((folder / "layers.pickle").read_bytes()))
 
 
-def from_weights_file(folder):
-    model = sixteen_bits()
+def from_weights_file(folder, model=None):
+    model = model or sixteen_bits()
     model.load_weights(folder / "model.weights.h5")
     return model
 
@@ -189,3 +191,13 @@ def test_the_statistics_of_16_bit_layers_open_in_float32(mirrored, release, load
     assert [layer.moving_variance.dtype for layer in model.layers] == ["float32"] * 2
     for weight, value in zip(model.weights, np.load(folder / "weights.npy"), strict=True):
         np.testing.assert_array_equal(np.float32(copies(weight)), [value] * replicas)
+
+
+@pytest.mark.parametrize("load", [from_checkpoint, from_weights_file])
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_the_weights_of_recomputed_blocks_are_all_restored(release, load):
+    if (release, WRITER) == ("0.3.0", "keras3.8"):
+        pytest.skip("These files of that release were not written with Keras 3.8.")
+    folder = FOLDER / release / "recomputed" / FORMATS[-1]
+    model = load(folder, recomputed())
+    np.testing.assert_array_equal(model.get_weights(), np.load(folder / "weights.npy"))

@@ -91,6 +91,14 @@ def write_sixteen_bits(folder: Path) -> None:
     np.save(folder / "weights.npy", [w.astype("float32") for w in model.get_weights()])
 
 
+def write_recomputed(folder: Path) -> None:
+    model, rng = released.recomputed(), np.random.default_rng(0)
+    model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
+    tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
+    model.save_weights(str(folder / "model.weights.h5"))
+    np.save(folder / "weights.npy", model.get_weights())
+
+
 def trained(model: tf.keras.Model) -> tuple[np.ndarray, np.ndarray]:
     """Takes a step from random weights, and returns its data."""
     rng = np.random.default_rng(0)
@@ -114,6 +122,7 @@ def main() -> None:
         release / "trained" / released.WRITER: write_trained_files,
         release / "detector" / released.WRITER: write_detector,
         release / "fused" / released.WRITER: lambda folder: write_model(folder, released.fused()),
+        release / "recomputed" / released.FORMATS[-1]: write_recomputed,
         release / "reports": write_reports,
     }
     # Keras 2 keeps every weight of a 16-bit batch norm in float32.

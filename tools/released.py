@@ -86,6 +86,13 @@ def fused() -> tf.keras.Model:
     return sn.convert(model, "frozen", include="fixed")
 
 
+def recomputed() -> tf.keras.Model:
+    """`Recompute` around a layer and around a model, called twice, and inside another."""
+    x, norms = keras.Input(SHAPE), [sn.SyncBatchNormalization(), sn.GroupNormalization(2)]
+    twice = sn.Recompute(keras.Sequential([keras.Input(SHAPE), sn.Recompute(norms[0]), norms[1]]))
+    return keras.Model(x, sn.Recompute(sn.SyncBatchNormalization())(twice(twice(x))))
+
+
 def stacked(layers: list[Any]) -> tf.keras.Model:
     return compiled(keras.Sequential([keras.Input(SHAPE), *layers]))
 
