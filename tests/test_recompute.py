@@ -20,6 +20,7 @@ from tests.helpers import (
     stock_batch_norm,
     trained,
 )
+from tf_syncnorm._compat import gradients
 from tf_syncnorm.layers.recompute import private
 from tf_syncnorm.layers.recompute.repeatable import in_order
 
@@ -202,27 +203,40 @@ def test_an_eager_backward_pass_runs_each_op_once_and_frees_its_copies(monkeypat
         assert all(link() is None for _, link in ran)
 
 
+def held(model, shape=X.shape):
+    """How many tensors of that shape the optimised graph of a step keeps across the loss."""
+    step = tf.function(lambda x: slopes(model, x)[1]).get_concrete_function(X)
+    with context.collect_graphs() as graphs:
+        step(X)
+    nodes = {node.name: node for node in graphs[-1].node}
+
+    def sources(name):
+        return [x.lstrip("^").partition(":")[0] for x in nodes[name].input]
+
+    late = {name for name in nodes if nodes[name].op == "Cos"}  # The gradient of the loss.
+    for name in in_order(nodes, sources):
+        late |= {name} if late.intersection(sources(name)) else set()
+    ops = step.graph.get_operations()
+    maps = {y.name.removesuffix(":0") for op in ops for y in op.outputs if y.shape == shape}
+    read = {x for name in late for x in nodes[name].input}
+    return sum(x.partition(":")[0] not in late for x in maps & read)
+
+
 @pytest.mark.private
 @pytest.mark.once
 def test_the_optimised_graph_holds_only_the_blocks_inputs_across_the_loss():
-    def held(model):
-        step = tf.function(lambda x: slopes(model, x)[1]).get_concrete_function(X)
-        with context.collect_graphs() as graphs:
-            step(X)
-        nodes = {node.name: node for node in graphs[-1].node}
-
-        def sources(name):
-            return [x.lstrip("^").partition(":")[0] for x in nodes[name].input]
-
-        late = {name for name in nodes if nodes[name].op == "Cos"}  # The gradient of the loss.
-        for name in in_order(nodes, sources):
-            late |= {name} if late.intersection(sources(name)) else set()
-        ops = step.graph.get_operations()
-        maps = {y.name.removesuffix(":0") for op in ops for y in op.outputs if y.shape == X.shape}
-        read = {x for name in late for x in nodes[name].input}
-        return sum(x.partition(":")[0] not in late for x in maps & read)
-
     assert held(stacked(sn.Recompute)) <= 3 < 8 <= held(stacked(lambda b: b))
+
+
+@pytest.mark.private
+@pytest.mark.once
+def test_the_states_of_an_unrolled_rnn_are_freed():
+    def states(wrap):
+        parts = layers.Reshape((4, 8)), wrap(layers.LSTM(5, unroll=True)), layers.Dense(1)
+        return held(keras.Sequential([keras.Input((4, 4, 2)), *parts]), (len(X), 5))
+
+    # The first state, which is zeros, and the last one, which the head reads.
+    assert states(sn.Recompute) <= 3 < 20 <= states(lambda b: b)
 
 
 @pytest.mark.private
@@ -415,6 +429,50 @@ def test_forward_mode(wrap):
     assert float(wrap(step)(ONE)[0, 0]) == 3
 
 
+def cross_entropy(x):
+    return tf.nn.softmax_cross_entropy_with_logits(tf.ones_like(x) / 2, 2 * x)
+
+
+def with_a_second_output_by_hand(x):
+    def backward(ys, dys):
+        return [sum(dy * y for dy, y in zip(dys, (ys[1], -ys[0]), strict=True) if dy is not None)]
+
+    return gradients.attach(lambda: [tf.sin(x), tf.cos(x)], [x], backward)[0]
+
+
+@pytest.mark.parametrize("function", [cross_entropy, with_a_second_output_by_hand])
+def test_a_second_derivative_passes_through_an_output_that_only_the_gradient_reads(function):
+    def program(wrap):
+        with tf.GradientTape() as tape:
+            tape.watch(X)
+            penalty = slopes(wrap(Calling(function)))[1][0] ** 2
+        return tape.gradient(penalty, X)
+
+    assert_as_plain(program)
+
+
+def test_a_stateful_rnn_carries_its_state_and_is_reset():
+    def program(wrap):
+        x, rnn = keras.Input((4, 2), batch_size=6), wrap(layers.GRU(2, stateful=True))
+        model = keras.Model(x, rnn(x))
+        steps = [slopes(model, X[:, 0]) for _ in range(2)]
+        (rnn if KERAS_3 else model).reset_states()
+        return steps, model(X[:, 0])
+
+    assert_as_plain(program)
+
+
+def test_a_block_keeps_the_values_that_its_build_assigns():
+    class Primed(layers.Dense):
+        def build(self, shape):
+            super().build(shape)
+            self.bias.assign([3.0])
+
+    model = keras.Sequential([keras.Input((1,)), sn.Recompute(Primed(1))])
+    assert float(model(0 * ONE)[0, 0]) == 3
+    assert not model.layers[0].block._inbound_nodes
+
+
 def forward_over_reverse(model):
     with tf.autodiff.ForwardAccumulator(X, tf.cos(X)) as accumulator:
         slope = slopes(model)[1][0]
@@ -510,6 +568,20 @@ def test_a_cross_entropy_still_finds_the_logits(last):
         return tape.gradient(loss, x)
 
     assert float(slope(20 * ONE)[0, 0]) == 2  # From a clipped probability it would be 0.
+
+
+def test_the_attention_map_that_a_block_keeps_and_returns_has_its_gradient():
+    maps = []
+    model = sn.Recompute(Calling(lambda x: maps.append(tf.sigmoid(x)) or maps[-1]))
+
+    @tf.function
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = 3 * model(x)
+        return tape.gradient(loss, maps[-1])
+
+    assert_alike(slope(ONE), 3 * ONE)
 
 
 @pytest.mark.once

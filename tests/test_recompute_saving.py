@@ -136,6 +136,21 @@ def sharing(first, second):
     return randomised(keras.Model(x, layers.Dense(2)(second(block)(first(block)(x)))))
 
 
+@pytest.mark.parametrize("calls", [1, 3])
+def test_the_guides_way_to_wrap_the_nested_models_of_a_functional_one(calls):
+    x = y = keras.Input((2,))
+    block = sequential()
+    for _ in range(calls):
+        y = block(y)
+    before = randomised(keras.Model(x, [y, sn.GroupNormalization(1)(x, shortcut=y)]))
+    after = keras.models.clone_model(
+        before, clone_function=lambda x: sn.Recompute(x) if isinstance(x, keras.Model) else x
+    )
+    assert sum(isinstance(layer, sn.Recompute) for layer in after.layers) == 1
+    for model in (after, copied(after, "clone", None)):
+        np.testing.assert_allclose(model(X), before(X), 1e-6)
+
+
 WRAPS = {
     "inside first": (sn.Recompute, plain),
     "outside first": (plain, sn.Recompute),

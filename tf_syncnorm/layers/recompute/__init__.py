@@ -89,6 +89,17 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
     def build(self, input_shape: Any) -> None:
         self.built = True
 
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras 3 would trace `call`, and so build the block where all assignments are dropped."""
+        if not self.block.built:
+            private_sharing.build_unnumbered(self.block, *args, **kwargs)
+        return super().compute_output_spec(*args, **kwargs)
+
+    def reset_states(self, *args: Any, **kwargs: Any) -> None:
+        """A Keras 2 model resets only those of its own layers that have this method."""
+        if hasattr(self.block, "reset_states"):
+            self.block.reset_states(*args, **kwargs)
+
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
         """The outputs carry the masks that the block gave them."""
 

@@ -27,17 +27,31 @@ class EagerRecording:
         for index, y in enumerate(outputs):
             if repeatable.worth_freeing(y):
                 self._recipes[private.tape_id(y)] = _Recipe(y, op, index)
-        private.record_anew(kind, inputs, attributes, outputs, self.hold)
+        private.record_anew(kind, inputs, attributes, outputs, self._held)
+        self._keep_traces(outputs)
 
     def keep(self, tensor: tf.Tensor) -> None:
         self._recipes.pop(private.tape_id(tensor), None)
 
     def hold(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        # An accumulator forgets a tangent when its tensor is freed.
-        return tensors if private.has_tangents(tensors) else _Held([*map(self._source, tensors)])
+        self._keep_traces(tensors)
+        return self._held(tensors)
 
     def outputs(self, nest: Any) -> Any:
         return nest
+
+    def _held(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        # An accumulator forgets a tangent when its tensor is freed.
+        return tensors if private.has_tangents(tensors) else _Held([*map(self._source, tensors)])
+
+    def _keep_traces(self, outputs: Sequence[tf.Tensor]) -> None:
+        """A tape forgets a freed tensor that no op has read. But an op's gradient may be the first
+        to read its second output, as a cross-entropy's is, and a second derivative goes through it.
+        """
+        if len(outputs) > 1:
+            reader = private.recorded_reader(outputs)
+            for recipe in _recipes([*map(self._source, outputs)]):
+                recipe.traces.append(reader)
 
     def _source(self, tensor: tf.Tensor) -> Any:
         return self._recipes.get(private.tape_id(tensor), tensor)
@@ -61,12 +75,14 @@ class _Recipe:
     Attributes:
         readers: How many times a backward pass reads it.
         copy, unread: Once computed again, it stays until the last of those reads.
+        traces: As long as these live, the tapes know where it came from.
     """
 
     def __init__(self, tensor: tf.Tensor, op: _Op, index: int) -> None:
         self.original, self.stand_in = weakref.ref(tensor), private.stand_in(tensor)
         self.op, self.index, self.readers, self.unread = op, index, 0, 0
         self.copy: tf.Tensor | None = None
+        self.traces: list[tf.Tensor] = []
         op.recipes.add(self)
 
     def at_hand(self) -> tf.Tensor | None:

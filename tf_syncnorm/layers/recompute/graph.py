@@ -48,13 +48,14 @@ class GraphRecording:
     def _output(self, y: Any) -> Any:
         if not (tf.is_symbolic_tensor(y) and repeatable.worth_freeing(y)):
             return y
+        marked = private.noticing_gradient(y, functools.partial(self._reached, object()))
         # Keras's cross-entropies go round the last activation, which they find by its op or by an
         # attribute. Without that they would clip the probabilities, and give other gradients.
         if y.op.type in ("Softmax", "Sigmoid"):
             activation = tf.nn.softmax if y.op.type == "Softmax" else tf.sigmoid
-            marked = activation(self._output(y.op.inputs[0]))
-        else:
-            marked = private.noticing_gradient(y, functools.partial(self._reached, object()))
+            twin = activation(self._output(y.op.inputs[0]))
+            private.same_to_tapes(twin, marked)  # The block may have kept `y`, to differentiate by.
+            marked = twin
         if (logits := getattr(y, "_keras_logits", None)) is not None:
             marked._keras_logits = self._output(logits)
         return with_mask(marked, attached_mask(y))

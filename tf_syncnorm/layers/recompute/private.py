@@ -78,6 +78,13 @@ def same_to_tapes(copy: tf.Tensor, original: Any) -> None:
     private.record_operation_backprop_only("Identity", [copy], [original], lambda dy: [dy])
 
 
+def recorded_reader(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """A scalar that the tapes take to follow from `tensors`. It holds none of their memory."""
+    reader, none = tf.constant(0.0), [None] * len(tensors)
+    private.record_operation_backprop_only("Reader", [reader], list(tensors), lambda _: none)
+    return reader
+
+
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether a `ForwardAccumulator` follows any of them."""
     return bool(private.pack_tangents(list(tensors))[1])

@@ -9,7 +9,7 @@ import functools
 import importlib
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tf_syncnorm._compat import KERAS_3, derived, keras, saving
@@ -45,6 +45,12 @@ def _check_whole(model: Layer, _: bool) -> None:
             raise ValueError(SPLIT.format(shared[0].name))
 
 
+def build_unnumbered(block: Layer, /, *args: Any, **kwargs: Any) -> None:
+    """Builds it by a symbolic call. A config finds its other calls by number, so none may shift."""
+    block(*args, **kwargs)
+    block._inbound_nodes.pop()
+
+
 def _cloner() -> Callable[[Layer], Layer]:
     """Keras's default `clone_function`, but a wrapper's block is cloned as a layer of the model."""
 
@@ -71,6 +77,28 @@ def _with_our_default(usual: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return usual(**given | {name: given.get(name) or _cloner()})
 
 
+def _numbered_from_zero(usual: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Keras 2 numbers the calls of a nested model from 1, and those of other layers from 0.
+
+    If a `clone_function` wraps such a model, Keras would wait forever for the wrapper's last call.
+    """
+    for name, layer in (kwargs.get("created_layers") or {}).items():
+        links = list(_links_to(name, args[0])) if isinstance(layer, Transparent) else []
+        if all(call for _, call, *_ in links):
+            for link in links:
+                link[1] -= 1
+    return usual(*args, **kwargs)
+
+
+def _links_to(name: str, config: Any) -> Iterator[list[Any]]:
+    """A model's config names a tensor as `[layer, call, output, ...]`."""
+    if isinstance(config, list) and list(map(type, config[:3])) == [str, int, int]:
+        yield from [config] if config[0] == name else []
+    if isinstance(config, dict | list | tuple):
+        for part in config.values() if isinstance(config, dict) else config:
+            yield from _links_to(name, part)
+
+
 def loaded_once(load: Callable[..., Layer], config: Any, *args: Any, **kwargs: Any) -> Layer:
     """`load(config)`, unless the `.keras` file marks that layer as one that is loaded already.
 
@@ -91,6 +119,8 @@ def clone_through_wrappers() -> None:
     older = "_clone_functional_model", "_clone_sequential_model"
     for name in ("_wrap_clone_function",) if KERAS_3 else older:
         saving.patch(f"{_SOURCE}.models.cloning", name, _with_our_default)
+    if not KERAS_3:
+        saving.patch(f"{_SOURCE}.engine.functional", "reconstruct_from_config", _numbered_from_zero)
 
 
 if not KERAS_3:  # A file may name the block before it names a wrapper.
