@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests import kernel_cases
 from tests.cases import Case, cases, step, step_with_unknown_sizes
-from tests.helpers import both_modes
+from tests.helpers import both_modes, copies, spread
 from tests.kernel_cases import Trial, every_kernel, random_trial
 
 pytestmark = pytest.mark.once
@@ -133,3 +133,16 @@ def test_more_elements_than_int32_can_count(shape):
     np.testing.assert_allclose(dgamma[-1], value * normal, rtol=1e-5)
     wanted = value * (1 - (1 + normal**2) / count) / deviation
     np.testing.assert_allclose(np.asarray(memoryview(dx))[last], wanted, rtol=1e-3)
+
+
+def test_replicas_that_cut_their_maps_differently_move_the_same_bits(mirrored, kernels):
+    """A CPU treats the channels of the first map as vectors, and those of the second one by one."""
+    rng = np.random.default_rng(0)
+    with mirrored(2).scope():
+        layer = sn.SyncBatchNormalization(axis=1, momentum=0.7)
+        layer.build((None, 300, None))
+    for _ in range(3):
+        xs = [rng.normal(3, 2, (2, 300, size)).astype("f4") for size in (1, 5)]
+        mirrored(2).run(lambda x: layer(x, training=True), (spread(mirrored(2), xs),))
+    for weight in (layer.moving_mean, layer.moving_variance):
+        np.testing.assert_array_equal(*copies(weight))

@@ -110,7 +110,8 @@ def count_ops(function, kind):
     bodies = {f.signature.name: f.node_def for f in graph.library.function}
 
     def count(nodes):
-        called = (a.func.name for node in nodes for a in node.attr.values() if a.func.name)
+        attributes = (value for node in nodes for value in node.attr.values())
+        called = (f.name for a in attributes for f in (a.func, *a.list.func) if f.name)
         return sum(node.op == kind for node in nodes) + sum(count(bodies[f]) for f in called)
 
     return count(graph.node)
