@@ -139,6 +139,8 @@ def test_the_fields_of_a_check():
         "advice",
         "kernels",
         "_why",
+        "exchange",
+        "_why_exchange",
     }
     figures = {"replicas", "values", "spread", "lag"}
     assert set(vars(report.layers[0])) == figures | {"name", "state", "backend", "agree"}

@@ -78,16 +78,22 @@ class KeyRun:
 
     def __init__(self, context: Any) -> None:
         self._launcher, self.count = _launcher(context), 0
-        self._first = self._draw()
+        self._first, self._shifted = self._draw(), dict[Any, tf.Tensor]()
         self._drawn = drawn_so_far()
 
     @property
     def is_unbroken(self) -> bool:
         return drawn_so_far() == self._drawn
 
-    def take(self) -> tf.Tensor:
+    def take(self, shift: tf.Tensor | None = None) -> tf.Tensor:
+        """The next key, plus any `shift`, for one op at most."""
+        first, offset = self._first, self.count
         self.count += 1
-        return self._first + (self.count - 1)
+        if shift is not None:
+            if shift.ref() not in self._shifted:
+                self._shifted[shift.ref()] = first + shift
+            first = self._shifted[shift.ref()]
+        return first + offset if offset else first
 
     def _draw(self) -> tf.Tensor:
         if not tf.executing_eagerly():

@@ -37,7 +37,7 @@ def all_sum(
     """The total of a message in the replica's own graph, `among` a run of so many replicas."""
     if not (hasattr(_replica, "keys") and _replica.keys.is_unbroken):
         _replica.keys = collectives.KeyRun(context)
-    key, outline = _replica.keys.take(), _outline(sealed, among)
+    keys, outline = _replica.keys, _outline(sealed, among)
 
     def under(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
         return send(message, functools.partial(collectives.all_sum, context, key=key))
@@ -45,10 +45,10 @@ def all_sum(
     # A group's direct message adds only its own members' claims, and so cannot speak for the job.
     runs = vars(_replica).setdefault("runs", {})
     if run := runs.get(among):
-        return run.follow(sealed, outline, key, under)
+        return run.follow(sealed, outline, keys, under)
     if sealed.dtype != tf.float64:
-        return under(key, sealed)
-    run = runs[among] = _Step(context, sealed, outline, key, under)
+        return under(keys.take(), sealed)
+    run = runs[among] = _Step(context, sealed, outline, keys.take(), under)
     replica_threads.on_return(lambda: runs.pop(among).finish())
     return run.totals[0]
 
@@ -78,10 +78,10 @@ class _Step:
         self._keys, self.totals = [key + self._shift], [total]
 
     def follow(
-        self, sealed: tf.Tensor, outline: Hashable, key: tf.Tensor, under: _Under
+        self, sealed: tf.Tensor, outline: Hashable, keys: collectives.KeyRun, under: _Under
     ) -> tf.Tensor:
         self._sent.append(outline)
-        self._keys.append(key + self._shift)
+        self._keys.append(keys.take(self._shift))
         self.totals.append(under(self._keys[-1], sealed))
         return self.totals[-1]
 

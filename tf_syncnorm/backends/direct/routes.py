@@ -10,7 +10,6 @@ from tf_syncnorm.backends.direct import gpus
 from tf_syncnorm.backends.direct.detours import Detour
 from tf_syncnorm.backends.direct.links import Route
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.tpu import TPUReplicas
 from tf_syncnorm.backends.transport import Registered
 from tf_syncnorm.core.passes import Batch
 
@@ -20,6 +19,8 @@ Verdict = tuple[str, str]
 
 def find(distribution: tf.distribute.Strategy, backend: str, per_group: int | None) -> Verdict:
     """`DIRECT` or `ALL_REDUCE` for a traced step, and a sentence. Every process must call this."""
+    if backends.route_for(backend, distribution) is backends.Route.TPU:
+        return ALL_REDUCE, "A TPU adds the messages over its own links."
     batches: list[Batch] = []
 
     def replica() -> list[tf.Tensor]:
@@ -35,8 +36,6 @@ def find(distribution: tf.distribute.Strategy, backend: str, per_group: int | No
 
 def describe(batch: Any) -> Verdict:
     """For the `Batch` of a call that has run."""
-    if isinstance(batch, TPUReplicas):
-        return ALL_REDUCE, "A TPU adds the messages over its own links."
     transport = batch.transport
     if isinstance(transport, Registered):
         return ALL_REDUCE, "The backend's own `all_sum` adds the messages."

@@ -48,7 +48,8 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
     the first, and not its Python, on the same weights, statistics and random numbers. So it sends
     no message and changes nothing. With no gradient tape open, this layer is the plain block.
 
-    >>> block = keras.Sequential([keras.layers.Dense(4), BatchNormalization(activation="relu")])
+    >>> import tf_syncnorm as sn
+    >>> block = keras.Sequential([keras.layers.Dense(4), sn.SyncBatchNormalization()])
     >>> model = keras.Sequential([keras.Input((2,)), Recompute(block)])
     >>> len(model.trainable_weights)
     4
