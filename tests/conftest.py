@@ -79,7 +79,7 @@ def mirrored():
 @pytest.fixture
 def as_on_gpus(monkeypatch):
     """In a graph, logical CPUs then all-reduce, on four of them with a real collective op."""
-    monkeypatch.setattr("tf_syncnorm.backends.strategy.shares_memory", lambda _: False)
+    monkeypatch.setattr("tf_syncnorm.backends.strategy.devices.shares_memory", lambda _: False)
 
 
 @pytest.fixture(params=["native", "ordinary"])

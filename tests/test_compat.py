@@ -15,17 +15,10 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.helpers import KERAS_3, keras
-from tf_syncnorm._compat import (
-    collectives,
-    gradients,
-    placement,
-    private,
-    replica_threads,
-    stack,
-    tracing,
-    waiting,
-)
-from tf_syncnorm.backends import padded
+from tf_syncnorm._compat import effects, gradients, placement, private, stack, tracing
+from tf_syncnorm.backends import private_captures, private_threads
+from tf_syncnorm.backends.strategy import padded, private_collectives
+from tf_syncnorm.backends.watchdog import private_waits
 from tools.launch import PYTHON, ROOT, run
 
 
@@ -83,7 +76,7 @@ def move(monkeypatch, *names):
 def test_group_norm_infers_under_a_paused_tape_if_one_private_part_has_moved(monkeypatch, name):
     move(monkeypatch, name)
     layer, x = sn.GroupNormalization(1, epsilon=1e-9), tf.constant([[1.0, 3.0]])
-    with tf.GradientTape(), tracing.unrecorded():
+    with tf.GradientTape(), effects.unrecorded():
         assert not tracing.under_tape()
         np.testing.assert_allclose(layer(x), [[-1, 1]], atol=1e-6)
 
@@ -206,13 +199,13 @@ def test_a_replica_knows_its_own_graph_and_hears_of_its_end(mirrored):
     events = []
 
     def replica():
-        replica_threads.on_return(lambda: events.append(tf.distribute.in_cross_replica_context()))
-        inner = tf.function(lambda: events.append(replica_threads.can_meet()))
-        events.append(replica_threads.can_meet())
+        private_threads.on_return(lambda: events.append(tf.distribute.in_cross_replica_context()))
+        inner = tf.function(lambda: events.append(private_threads.can_meet()))
+        events.append(private_threads.can_meet())
         inner.get_concrete_function()
 
     tf.function(lambda: mirrored(2).run(replica), autograph=False).get_concrete_function()
-    assert events == [True, False, False] * 2 and not replica_threads.can_meet()
+    assert events == [True, False, False] * 2 and not private_threads.can_meet()
 
 
 def test_a_replica_that_is_left_waiting_knows_it(mirrored):
@@ -224,7 +217,7 @@ def test_a_replica_that_is_left_waiting_knows_it(mirrored):
             if tf.get_static_value(context.replica_id_in_sync_group) == 0:
                 context.merge_call(lambda _: None)
         except Exception as error:
-            answers.append(replica_threads.left_waiting(error))
+            answers.append(private_threads.left_waiting(error))
             raise
 
     with pytest.raises(RuntimeError):
@@ -238,7 +231,7 @@ def test_the_launcher_beneath_a_strategy_adds_with_no_merge_call(mirrored, way):
         context = tf.distribute.get_replica_context()
         own = tf.cast([context.replica_id_in_sync_group], tf.float32)
         if way == "aside":
-            return collectives.all_sum_aside(context, own)
+            return private_collectives.all_sum_aside(context, own)
 
         def turn(x):
             return [padded.InnerSum(context).all_reduce_for(x, 0)(x)]
@@ -254,9 +247,9 @@ def test_a_run_of_keys_holds_those_that_tensorflow_would_draw(mirrored, nested):
     context = mirrored(4).run(tf.distribute.get_replica_context).values[0]
 
     def draw():
-        run = collectives.KeyRun(context)
+        run = private_collectives.KeyRun(context)
         keys, unbroken = [run.take() for _ in range(3)], run.is_unbroken
-        keys.append(collectives.next_key(context))
+        keys.append(private_collectives.next_key(context))
         assert unbroken and not run.is_unbroken
         return keys
 
@@ -271,9 +264,9 @@ def test_eager_replicas_add_under_a_key_of_ours(mirrored):
     def replica(key):
         context = tf.distribute.get_replica_context()
         own = tf.cast([context.replica_id_in_sync_group], tf.float32)
-        drawn = int(collectives.next_key(context))
-        total = collectives.all_sum_eagerly(context, own, key)
-        return float(total[0]), int(collectives.next_key(context)) - drawn
+        drawn = int(private_collectives.next_key(context))
+        total = private_collectives.all_sum_eagerly(context, own, key)
+        return float(total[0]), int(private_collectives.next_key(context)) - drawn
 
     for _ in range(2):
         assert (
@@ -285,9 +278,9 @@ def test_a_function_takes_a_value_anew_at_each_call_even_in_a_loop():
     values, counts = itertools.count(1), []
 
     def turn(_):
-        counts.append(collectives.drawn_so_far())
-        value = collectives.at_call(lambda: tf.constant(next(values)), tf.int32)
-        counts.append(collectives.drawn_so_far())
+        counts.append(private_captures.drawn_so_far())
+        value = private_captures.at_call(lambda: tf.constant(next(values)), tf.int32)
+        counts.append(private_captures.drawn_so_far())
         return [value]
 
     run = tf.function(lambda: tf.while_loop(lambda x: x == 0, turn, [0])[0], autograph=False)
@@ -303,9 +296,9 @@ def test_a_thread_that_waits_in_a_collective_is_seen(wrap):
             tf.raw_ops.CollectiveReduceV2(input=[1.0], merge_op="Add", final_op="Id", **keys)
 
     def stays():
-        before = set(waiting.running_calls())
+        before = set(private_waits.running_calls())
         time.sleep(0.2)
-        return bool(before & set(waiting.running_calls()))
+        return bool(before & set(private_waits.running_calls()))
 
     assert not stays()
     (thread := threading.Thread(target=wrap(lambda: member(1)), daemon=True)).start()
@@ -331,7 +324,7 @@ def test_calls_that_were_seen_differ_and_keep_nothing_of_their_callers_alive():
         (thread := threading.Thread(target=caller, args=(model,))).start()
         del model
         assert inside.acquire(timeout=30)
-        seen += waiting.running_calls()
+        seen += private_waits.running_calls()
         leave.release(), thread.join()
         gc.collect()
         assert alive() is None
@@ -346,7 +339,7 @@ def test_no_garbage_is_collected_while_the_threads_are_listed(collecting, monkey
     try:
         if not collecting:
             gc.disable()
-        waiting.running_calls()
+        private_waits.running_calls()
         assert during and not any(during) and gc.isenabled() == collecting
     finally:
         gc.enable()
@@ -354,7 +347,7 @@ def test_no_garbage_is_collected_while_the_threads_are_listed(collecting, monkey
 
 def test_an_op_that_must_run_does_so_in_the_backward_graph_of_a_tape():
     def backward(_, dys):
-        tracing.must_run(tf.raw_ops.Assert(condition=dys[0] < 0, data=["It ran."]))
+        effects.must_run(tf.raw_ops.Assert(condition=dys[0] < 0, data=["It ran."]))
         return dys
 
     with tf.GradientTape() as tape:

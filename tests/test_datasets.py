@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tf_syncnorm._compat import datasets
+from tf_syncnorm.model_tools.shared import private_datasets
 
 pytestmark = [pytest.mark.once, pytest.mark.private]
 Dataset = tf.data.Dataset
@@ -11,7 +11,7 @@ Dataset = tf.data.Dataset
 
 @pytest.fixture(autouse=True)
 def no_global_seed():
-    with datasets.seeded(None):
+    with private_datasets.seeded(None):
         yield
 
 
@@ -25,8 +25,10 @@ def no_global_seed():
     ids=["shuffle", "sample", "nested"],
 )
 def test_a_shuffle_with_no_seed_is_found(shuffled):
-    assert datasets.seeds(shuffled(None)) == [datasets.UNSEEDED]
-    assert len(seeds := datasets.seeds(shuffled(0))) == 1 and seeds != [datasets.UNSEEDED]
+    assert private_datasets.seeds(shuffled(None)) == [private_datasets.UNSEEDED]
+    assert len(seeds := private_datasets.seeds(shuffled(0))) == 1 and seeds != [
+        private_datasets.UNSEEDED
+    ]
 
 
 @pytest.mark.parametrize("deterministic", [None, False])
@@ -38,37 +40,47 @@ def test_stages_that_may_race_are_found(deterministic):
     options.deterministic = deterministic is None
     interleaved = numbers.interleave(Dataset.range, 2, 1, 2, deterministic)
     for each in mapped(2), numbers.flat_map(mapped), interleaved, numbers.with_options(options):
-        assert datasets.races(each.batch(2)) == (deterministic is False)
+        assert private_datasets.races(each.batch(2)) == (deterministic is False)
 
 
 def test_the_repeatable_part_ends_before_random_numbers_and_keeps_a_generator():
     generated = Dataset.from_generator(lambda: [1.0], output_signature=tf.TensorSpec([]))
     plain = generated.map(abs)
     noisy = plain.map(lambda x: x + tf.random.normal([])).batch(2)
-    assert datasets.repeatable_parts(noisy) == datasets.repeatable_parts(plain) == [plain]
+    assert (
+        private_datasets.repeatable_parts(noisy)
+        == private_datasets.repeatable_parts(plain)
+        == [plain]
+    )
 
 
 def test_random_seeds_for_an_augmentation_make_no_order():
     ordered = Dataset.range(4).shuffle(4, seed=1)
     noisy = Dataset.zip((ordered, Dataset.random())).map(lambda x, seed: x + seed % 2).batch(2)
-    assert datasets.seeds(noisy) == datasets.seeds(ordered)
-    assert datasets.repeatable_parts(noisy) == [ordered]
-    assert datasets.UNSEEDED in datasets.seeds(Dataset.sample_from_datasets([ordered, ordered]))
+    assert private_datasets.seeds(noisy) == private_datasets.seeds(ordered)
+    assert private_datasets.repeatable_parts(noisy) == [ordered]
+    assert private_datasets.UNSEEDED in private_datasets.seeds(
+        Dataset.sample_from_datasets([ordered, ordered])
+    )
 
 
 @pytest.mark.parametrize("reader", [tf.data.TFRecordDataset, tf.data.TextLineDataset])
 def test_a_reader_and_the_names_of_its_files_are_found(reader):
     names = Dataset.from_tensor_slices(["a", "b"])
     for each in reader(["a", "b"]), names.shuffle(2).interleave(reader):
-        assert datasets.has_reader(each.batch(2))
-        assert [list(own.as_numpy_iterator()) for own in datasets.sources(each)] == [[b"a", b"b"]]
-    assert not datasets.has_reader(names.map(tf.io.read_file))
+        assert private_datasets.has_reader(each.batch(2))
+        assert [list(own.as_numpy_iterator()) for own in private_datasets.sources(each)] == [
+            [b"a", b"b"]
+        ]
+    assert not private_datasets.has_reader(names.map(tf.io.read_file))
 
 
 def test_a_distributed_dataset_leads_back_to_what_it_splits(mirrored):
     strategy, whole = mirrored(2), Dataset.range(4).batch(2)
-    assert datasets.undistributed(strategy.experimental_distribute_dataset(whole)) is whole
-    assert not datasets.undistributed(strategy.distribute_datasets_from_function(lambda _: whole))
+    assert private_datasets.undistributed(strategy.experimental_distribute_dataset(whole)) is whole
+    assert not private_datasets.undistributed(
+        strategy.distribute_datasets_from_function(lambda _: whole)
+    )
 
 
 def test_a_pipeline_is_seeded_and_the_users_seeds_go_on():
@@ -76,6 +88,6 @@ def test_a_pipeline_is_seeded_and_the_users_seeds_go_on():
     wanted = [tf.compat.v1.get_seed(None) for _ in range(2)]
     tf.random.set_seed(1)
     first = tf.compat.v1.get_seed(None)
-    with datasets.seeded(7):
-        assert datasets.seeds(Dataset.range(2).shuffle(2))[0][0] == 7
-    assert [first, tf.compat.v1.get_seed(None)] == wanted and datasets.global_seed() == 1
+    with private_datasets.seeded(7):
+        assert private_datasets.seeds(Dataset.range(2).shuffle(2))[0][0] == 7
+    assert [first, tf.compat.v1.get_seed(None)] == wanted and private_datasets.global_seed() == 1

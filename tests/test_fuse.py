@@ -13,7 +13,7 @@ import tf_syncnorm as sn
 from tests.helpers import KERAS_3, assert_same_weights, copies, keras, small_data, trained
 from tests.others import Block, Named, Net, hub_backbone
 from tests.random_graphs import SEEDS, Graphs, shuffle
-from tf_syncnorm._compat import graphs
+from tf_syncnorm.model_tools.shared import private_graphs
 
 layers, applications = keras.layers, keras.applications
 Add, Dense, ReLU, Sync = layers.Add, layers.Dense, layers.ReLU, sn.SyncBatchNormalization
@@ -251,7 +251,7 @@ def test_random_graphs_keep_their_outputs_gradients_names_and_order():
     counts = Counter()
     for seed in range(SEEDS):
         model, x = Graphs(seed).model_and_input()
-        order = graphs.layer_order(graphs.nodes(model), model.outputs, Counter())
+        order = private_graphs.layer_order(private_graphs.nodes(model), model.outputs, Counter())
         assert [own for own in order if isinstance(own, layers.Layer)] == [
             own for own in model.layers if not isinstance(own, layers.InputLayer)
         ]

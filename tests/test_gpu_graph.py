@@ -80,7 +80,7 @@ def test_the_nodes_that_a_layer_adds(shape, replicas):
 @pytest.mark.once
 @each_shape
 def test_the_nodes_with_the_headers_and_the_watchdog_of_several_processes(monkeypatch, shape):
-    monkeypatch.setattr("tf_syncnorm.backends.strategy.spans_processes", lambda _: True)
+    monkeypatch.setattr("tf_syncnorm.backends.strategy.devices.spans_processes", lambda _: True)
     monkeypatch.setattr("tf_syncnorm.backends.direct.workers._on_one_host", lambda *_: False)
     assert nodes_of_one_layer(sn.SyncBatchNormalization, shape, 2) == 12
 

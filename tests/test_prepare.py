@@ -18,7 +18,9 @@ from tests.helpers import (
     stock_batch_norm,
 )
 from tests.test_recalibrate import Gan, X, chain, dataset, layers
-from tf_syncnorm._compat import fitting
+from tf_syncnorm.backends.horovod import private_step
+from tf_syncnorm.model_tools.prepare import private_fit
+from tf_syncnorm.model_tools.shared import private_fitting
 
 keras_3 = pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no `gradient_accumulation_steps`.")
 Y = np.sin(X[:, :2])
@@ -217,17 +219,17 @@ def test_the_place_at_which_fit_resumes_can_be_read_moved_and_forgotten(tmp_path
     model.compile("adam", "mse")
 
     def skip_two_epochs(logs):
-        fitting.create_variables(model)
-        places.append((fitting.resumes_at(model), len(fitting.variables(model))))
-        fitting.resume_at(model, [2] if KERAS_3 else [1, -1])
+        private_fit.create_variables(model)
+        places.append((private_fit.resumes_at(model), len(private_fitting.variables(model))))
+        private_fit.resume_at(model, [2] if KERAS_3 else [1, -1])
 
     callbacks = [
         keras.callbacks.BackupAndRestore(str(tmp_path / "backup")),
         keras.callbacks.LambdaCallback(on_train_begin=skip_two_epochs),
     ]
     assert model.fit(data(8), epochs=3, callbacks=callbacks, verbose=0).epoch == [2]
-    assert places == [([0] if KERAS_3 else [-1, -1], len(fitting.variables(model)))]
-    fitting.forget_resuming(model)
+    assert places == [([0] if KERAS_3 else [-1, -1], len(private_fitting.variables(model)))]
+    private_fit.forget_resuming(model)
     assert model.fit(data(8), verbose=0).epoch == [0]
 
 
@@ -235,13 +237,13 @@ def test_the_place_at_which_fit_resumes_can_be_read_moved_and_forgotten(tmp_path
 def test_the_variables_of_a_legacy_optimizer_are_created_before_its_first_step():
     model = chain(layers.Dense(2))
     model.compile(keras.optimizers.legacy.Adam(), "mse")
-    fitting.create_variables(model)
+    private_fit.create_variables(model)
     assert len(model.optimizer.variables()) == 5
 
 
 def test_a_layer_can_tell_that_it_runs_in_the_stock_train_step():
     seen = []
-    model = chain(layers.Lambda(lambda x: (seen.append(fitting.model_in_stock_step()), x)[1]))
+    model = chain(layers.Lambda(lambda x: (seen.append(private_step.model_in_stock_step()), x)[1]))
     model.add(layers.Dense(2))
     model.compile("sgd", "mse")
     model.train_on_batch(X, Y)
@@ -250,7 +252,7 @@ def test_a_layer_can_tell_that_it_runs_in_the_stock_train_step():
 
 @pytest.mark.skipif(KERAS_3, reason="Keras 3 always waits for the logs.")
 def test_a_quiet_callback_does_not_make_keras_wait_for_the_logs():
-    class Quiet(fitting.QuietCallback):
+    class Quiet(private_fitting.QuietCallback):
         def on_train_batch_end(self, batch, logs=None):
             self.loss = logs["loss"]
 

@@ -22,8 +22,8 @@ from tests.helpers import (
 )
 from tests.workers import checks, messages
 from tf_syncnorm._commands import clusters
-from tf_syncnorm._compat import collectives
 from tf_syncnorm.backends import strategy as backend
+from tf_syncnorm.backends.strategy import private_collectives
 from tools.bench.timing import heap_mb
 
 pytestmark = [pytest.mark.once, pytest.mark.private]
@@ -34,7 +34,7 @@ pytestmark = [pytest.mark.once, pytest.mark.private]
 def test_the_heap_stays_flat(mirrored, as_on_gpus, monkeypatch, leaky):
     """TensorFlow's own keys show that this can see a leak."""
     if leaky:
-        monkeypatch.setattr(collectives, "kept_key", collectives.next_key)
+        monkeypatch.setattr(private_collectives, "kept_key", private_collectives.next_key)
     strategy, x = mirrored(4), tf.ones((2, 1))
     layers = [built(strategy) for _ in range(10)]
     run = tf.function(lambda: strategy.run(lambda: [step(layer, x, x)["dx"] for layer in layers]))
@@ -89,9 +89,11 @@ def test_it_trains_through_all_reduce_if_the_launcher_has_moved(mirrored, as_on_
     def moved(context):
         raise AttributeError("_launchers")
 
-    contexts = mirrored(4).run(lambda: collectives.available(tf.distribute.get_replica_context()))
+    contexts = mirrored(4).run(
+        lambda: private_collectives.available(tf.distribute.get_replica_context())
+    )
     assert all(mirrored(4).experimental_local_results(contexts))
-    monkeypatch.setattr(collectives, "_launcher", moved)
+    monkeypatch.setattr(private_collectives, "_launcher", moved)
     case = find("uneven_batches", 4)
     for rank, result in run_on_strategy(mirrored(4), case, tf.function).items():
         case.check(rank, result)
@@ -101,7 +103,7 @@ def test_it_trains_through_all_reduce_if_the_launcher_has_moved(mirrored, as_on_
 def test_a_custom_backends_messages_have_one_order_in_all_graphs(monkeypatch, ordered):
     Counting().all_sum = lambda x: tf.numpy_function(lambda x: x, [x], x.dtype)
     if not ordered:
-        monkeypatch.setattr("tf_syncnorm._compat.ordering._take_turn", lambda _: None)
+        monkeypatch.setattr("tf_syncnorm.backends.private_ordering._take_turn", lambda _: None)
     world = checks.World(None, 0, 1, backend="counting")
     for forms in messages.FORMS:
         models = messages.Heads(world).models

@@ -17,7 +17,7 @@ from tests.helpers import (
     stock_batch_norm,
     trained,
 )
-from tf_syncnorm._compat import saving, toolkit
+from tf_syncnorm.layers import private_tfmot
 
 PAIRS = {
     "batch": (sn.SyncBatchNormalization, keras.layers.BatchNormalization),
@@ -125,15 +125,15 @@ def test_an_exported_graph_keeps_a_fixed_training_flag(tmp_path):
 
 
 def test_a_private_function_that_has_moved_does_not_stop_the_import(monkeypatch):
-    saving.load_ours_inside(f"{keras.layers.Wrapper.__module__}_moved", "Wrapper")
-    saving.load_ours_inside(keras.layers.Wrapper.__module__, "Moved")
-    monkeypatch.setattr(toolkit, "_TRANSFORMER", "moved.model_transformer")
-    monkeypatch.setattr(toolkit, "_CORE", "moved")
-    toolkit._introduce(kind := type("Norm", (), {}), tfmot=mock.Mock())
+    private_tfmot.load_ours_inside(f"{keras.layers.Wrapper.__module__}_moved", "Wrapper")
+    private_tfmot.load_ours_inside(keras.layers.Wrapper.__module__, "Moved")
+    monkeypatch.setattr(private_tfmot, "_TRANSFORMER", "moved.model_transformer")
+    monkeypatch.setattr(private_tfmot, "_CORE", "moved")
+    private_tfmot._introduce(kind := type("Norm", (), {}), tfmot=mock.Mock())
     assert kind().get_prunable_weights() == []
 
 
 def test_without_the_toolkit_inference_needs_no_private_context(monkeypatch):
     monkeypatch.delitem(sys.modules, "tensorflow_model_optimization", raising=False)
-    monkeypatch.setattr(toolkit, "call_context", None)
+    monkeypatch.setattr(private_tfmot, "call_context", None)
     np.testing.assert_allclose(sn.SyncBatchNormalization()(tf.ones((1, 1))), [[1]], atol=1e-3)

@@ -3,9 +3,10 @@
 A pickle names the module of each class and function in it. These names must stay where they are:
 `layers.batch_norm.BatchNormalization`, `layers.group_norm.GroupNormalization`,
 `layers.parallel.Parallel`, `backends.identity.Identity`, `_blank` and `derive` in
-`_compat.derived`, and the two mixins that are imported here. Those that have moved are below.
+`model_tools.convert.derived`, and the two mixins that are imported here. Those that have moved
+are below.
 
-One migration needs a private API, and so is `_compat.checkpoints`.
+One migration needs a private API, and so is `layers.private_checkpoints`.
 """
 
 import sys
@@ -14,16 +15,18 @@ from functools import partial
 from typing import Any
 
 from tf_syncnorm._compat import KERAS_3
-from tf_syncnorm._compat.derived import derive
 from tf_syncnorm.backends.identity import Identity
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.model_tools.check.report import CheckReport, CheckRow
 from tf_syncnorm.model_tools.convert.configs import ConvertedModel
+from tf_syncnorm.model_tools.convert.derived import _blank, derive
 from tf_syncnorm.model_tools.convert.subclasses import ConvertedSubclass
 from tf_syncnorm.model_tools.profile.report import ProfileReport, ProfileRow
 
 MOVED = {
+    "_compat.derived._blank": _blank,
+    "_compat.derived.derive": derive,
     "batch_norm.BatchNormalization": BatchNormalization,
     "group_norm.GroupNormalization": GroupNormalization,
     "model_tools.check.report.Report": CheckReport,

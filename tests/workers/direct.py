@@ -23,10 +23,10 @@ from tests.cases import assert_close, find, moving_statistics, step
 from tests.helpers import copies
 from tests.workers import checks, messages
 from tests.workers.messages import MODES
-from tf_syncnorm._compat import collectives
 from tf_syncnorm.backends.direct import links, ranks, workers
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.worker_groups import WorkerGroup
+from tf_syncnorm.backends.local_groups import WorkerGroup
+from tf_syncnorm.backends.strategy import private_collectives
 from tools import fork
 
 traced = MODES["function"]
@@ -348,7 +348,7 @@ def a_session_keeps_the_general_route_for_groups(world):
 
 
 def a_group_first_does_not_stop_the_job_from_reusing_its_keys(world):
-    keys, seen, new, all_sum = [], set(), [], collectives.all_sum
+    keys, seen, new, all_sum = [], set(), [], private_collectives.all_sum
 
     def noting(context, tensor, key):
         tf.numpy_function(lambda key: keys.append(int(key)), [key], [])
@@ -357,7 +357,7 @@ def a_group_first_does_not_stop_the_job_from_reusing_its_keys(world):
     def replica():
         return [sn.ops.moments([[1.0]], replicas_per_group=k) for k in (2, None, None, None)]
 
-    with mock.patch.object(collectives, "all_sum", noting):
+    with mock.patch.object(private_collectives, "all_sum", noting):
         run = on_rank(world, replica).get_concrete_function()
     for _ in range(4):
         run()

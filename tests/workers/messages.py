@@ -23,8 +23,8 @@ from tests.cases import assert_close, find
 from tests.helpers import keras, stock_batch_norm
 from tests.kernel_cases import Trial
 from tests.workers import checks
-from tf_syncnorm._compat import collectives
-from tf_syncnorm.backends import watchdog, worker_groups
+from tf_syncnorm.backends import local_groups, watchdog
+from tf_syncnorm.backends.strategy import private_collectives
 from tools import fork
 from tools.bench.timing import heap_mb
 
@@ -326,7 +326,7 @@ class Steps:
 
     def trace(self, *cuts):
         """Three passes of two messages. Each of `cuts` starts a `strategy.run` before that pass."""
-        keys, all_sum = [], collectives.all_sum
+        keys, all_sum = [], private_collectives.all_sum
 
         def noting(context, tensor, key):
             keys.append(key)
@@ -345,7 +345,7 @@ class Steps:
             counts = np.diff([0, *cuts, 3]).tolist()
             return [self.world.strategy.run(passes, (n, *inputs)) for n in counts], keys
 
-        with mock.patch.object(collectives, "all_sum", noting):
+        with mock.patch.object(private_collectives, "all_sum", noting):
             return MODES["function"](step).get_concrete_function(*self.case.inputs(self.world.rank))
 
     def run(self, trace, factor=1):
@@ -493,7 +493,7 @@ def groups_move_all_statistics_at_once_and_hold_up_no_later_all_reduce(world):
     def replica(rank):
         for layer, x in zip(calls, xs, strict=True):
             layers[layer](tf.constant(x[rank]), training=True)
-        worker_groups.settle()
+        local_groups.settle()
         return tf.distribute.get_replica_context().all_reduce("sum", tf.constant([1.0]))
 
     traces = []

@@ -17,7 +17,7 @@ from tests.helpers import RENORM, assert_same_weights, copies, keras, stock_batc
 from tests.test_control_flow import WRAPPERS
 from tests.workers import checks, fit
 from tests.workers.checks import small_model
-from tf_syncnorm.backends import worker_groups
+from tf_syncnorm.backends import local_groups
 from tf_syncnorm.backends.direct import workers as direct_workers
 from tools import fork, soak_workers
 
@@ -167,7 +167,7 @@ def groups_within_a_worker_update_as_the_general_route_does(world):
             ys = [layer(x * scale, training=True) for layer in layers for scale in (1, 2)]
             return [*ys, layers[0](x, training=False), layers[0](x + 1, training=True)]
 
-        with mock.patch.object(worker_groups, "possible_here", lambda: route == "within"):
+        with mock.patch.object(local_groups, "possible_here", lambda: route == "within"):
             results = world.on_replicas(replica)
         return tf.nest.flatten([results, [copies(w) for layer in layers for w in layer.weights]])
 

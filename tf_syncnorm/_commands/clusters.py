@@ -15,7 +15,7 @@ from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.placement import short_name
 from tf_syncnorm.backends import launchers
 from tf_syncnorm.backends.direct import routes
-from tf_syncnorm.backends.strategy import xla_obstacle
+from tf_syncnorm.backends.strategy.devices import xla_obstacle
 from tf_syncnorm.core import choice
 
 # Named one by one: reports are made public, and variables with the same prefixes hold secrets.

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private, saved, stack, tracing
+from tf_syncnorm._compat import private, saved_tensors, stack, tracing
 
 Tensors = Sequence[tf.Tensor | None]
 Backward = Callable[[Tensors, Tensors], Tensors]
@@ -56,7 +56,7 @@ def attach(
     held: Sequence[tf.Tensor] = made
     private.record_operation_backprop_only("SyncNorm", made, given + after, gradient)
     private.record_operation_forwardprop_only("SyncNorm", made, given + after, gradient, None)
-    held = saved.hold(made)
+    held = saved_tensors.hold(made)
     return _like(is_output, made)
 
 

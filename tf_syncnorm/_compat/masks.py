@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat.tracing import call_context
+from tf_syncnorm._compat.models import call_context
 from tf_syncnorm._compat.versions import KERAS_3, KERAS_VERSION
 
 _CAST_DROPS_MASK = KERAS_3 and KERAS_VERSION < [3, 16]

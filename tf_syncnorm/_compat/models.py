@@ -1,9 +1,6 @@
 """What the model tools need to know of a model, its weights and its graph."""
 
-import contextlib
 import inspect
-import traceback
-from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -35,11 +32,6 @@ def descendants(layer: Layer) -> list[Layer]:
     return list(layer._flatten_layers(include_self=False))
 
 
-def has_call(model: Layer) -> bool:
-    """A GAN, for one, has only a `train_step`."""
-    return "call" in vars(model) or type(model).call is not keras.Model.call
-
-
 def build(layer: Layer, shape: Any) -> None:
     """Builds `layer` as its first call would. Keras 2's `build` alone need not note that it ran."""
     layer.build(shape)
@@ -50,10 +42,6 @@ def build(layer: Layer, shape: Any) -> None:
 def set_own_trainable(layer: Layer, value: bool) -> None:
     """The public setter would overwrite the flags of the layers inside."""
     layer._trainable = value
-
-
-def clear_losses(model: Layer) -> None:
-    model._clear_losses()
 
 
 def strategy_of(model: Layer) -> tf.distribute.Strategy:
@@ -73,75 +61,15 @@ def built_shape(layer: Layer) -> tf.TensorShape:
     return tf.TensorShape([spec.axes.get(axis) for axis in range(spec.ndim)])
 
 
-def input_specs(model: Layer) -> Any:
-    """The first argument of the model's call as TensorSpecs, or None if it is not known."""
-    if inputs := getattr(model, "inputs", None):
-        inputs = inputs[0] if isinstance(model, keras.Sequential) and KERAS_3 else model.input
-        return tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), _plain(inputs))
-    if not KERAS_3 and (specs := model._get_save_spec(dynamic_batch=True)) is not None:
-        return specs
-
-    def spec(shape: Any) -> Any:
-        if isinstance(shape, dict):
-            return {key: spec(value) for key, value in shape.items()}
-        if any(isinstance(part, list | tuple | dict | tf.TensorShape) for part in shape):
-            return [spec(part) for part in shape]
-        return tf.TensorSpec([None, *shape[1:]][: len(shape)], model.compute_dtype)
-
-    shape = (model.get_build_config() or {}).get("input_shape")
-    return None if shape is None else spec(_plain(shape))
+def _graph(model: Layer) -> Any:
+    inner = model._functional if KERAS_3 and isinstance(model, keras.Sequential) else model
+    return inner if getattr(inner, "_nodes_by_depth", None) else None
 
 
-def _plain(nest: Any) -> Any:
-    """`nest` without Keras's tracking containers."""
-    if isinstance(nest, dict):
-        return {key: _plain(value) for key, value in nest.items()}
-    return [_plain(value) for value in nest] if isinstance(nest, list) else nest
+def has_graph(model: Layer) -> bool:
+    return isinstance(model, keras.Model) and _graph(model) is not None
 
 
-def as_in_fit(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras 2 puts a user's `call` through AutoGraph. Use this outside any `tf.function`."""
-    if KERAS_3 or is_stock(call):
-        return call
-    autograph = tf.__internal__.autograph
-    return autograph.tf_convert(call, autograph.control_status_ctx())
-
-
-@contextlib.contextmanager
-def own_training_flag(layer: Layer) -> Iterator[None]:
-    """Keras 3 hands a `training` that a call inside `layer` is given on to all later layers."""
-    context = vars(layer._get_call_context()) if KERAS_3 else {}
-    before = context.get("training")
-    try:
-        yield
-    finally:
-        context["training"] = before
-
-
-def only_for_shapes() -> bool:
-    """Whether an RNN is making the extra call on its first step, whose output it throws away."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        names = frame.f_locals if frame.f_code.co_name == "rnn" else {}
-        if "input_time_zero" in names and "output_time_zero" not in names:
-            return True
-    return False
-
-
-def subgraph(op: tf.Operation, attribute: str) -> tf.Graph:
-    """The graph of the function that `op` names in `attribute`."""
-    from tensorflow.python.ops import control_flow_util_v2
-
-    # Only the graph that was traced knows the shapes of the variables that it reads.
-    kept = {"body": "_body_graph", "then_branch": "_true_graph", "else_branch": "_false_graph"}
-    if attribute in kept and hasattr(op, kept[attribute]):
-        return getattr(op, kept[attribute])
-    inputs = op.inputs[1:] if op.type.endswith("If") else op.inputs
-    name = op.get_attr(attribute).name
-    return control_flow_util_v2.get_func_graph(op, [x.shape for x in inputs], name)
-
-
-def constant_value(tensor: tf.Tensor) -> Any:
-    """Like `tf.get_static_value`, but it sees through more ops."""
-    from tensorflow.python.framework import smart_cond
-
-    return smart_cond.smart_constant_value(tensor)
+def call_context() -> Any:
+    engine = inspect.getmodule(keras.layers.Layer)
+    return engine.base_layer_utils.call_context()  # type: ignore[union-attr]

@@ -1,26 +1,19 @@
 """The places where Keras's saving and loading offer no hook."""
 
-import contextlib
+import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat.patches import patch
 from tf_syncnorm._compat.stack import called_from
 
 # Takes the model, and whether the file is an `.h5` one.
 Check = Callable[[Any, bool], None]
 _SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
-
-
-def patch(module: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """Wraps a private function, unless it has moved: that must not stop the import."""
-    with contextlib.suppress(ImportError, AttributeError):
-        wrapt.wrap_function_wrapper(module, name, wrapper)
 
 
 def before_older_formats(check: Check) -> Check:
@@ -41,18 +34,6 @@ def before_older_formats(check: Check) -> Check:
     else:
         patch(f"{_SOURCE}.saving.legacy.save", "save_model", checked)
     return check
-
-
-def load_ours_inside(module: str, wrapper: str) -> None:
-    """Keras 2's wrappers find their layer by its bare class name, which for ours is Keras's."""
-
-    def load(from_config: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        config, *rest = args or [kwargs.pop("config")]
-        if "layer" in config:
-            config = {**config, "layer": _by_registered_name(config["layer"])}
-        return from_config(config, *rest, **kwargs)
-
-    patch(module, f"{wrapper}.from_config", load)
 
 
 def _find_ours(find_class: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -86,11 +67,6 @@ def keep_lists_of_one(layer: Any) -> None:
     layer._preserve_input_structure_in_config = True
 
 
-def writing_preset() -> bool:
-    """Whether KerasHub is asking for a config, which it does before it writes anything."""
-    return called_from("save_to_preset")
-
-
 def layers(model: Any) -> list[Any]:
     return list(model._flatten_layers()) if isinstance(model, keras.layers.Layer) else []
 
@@ -103,14 +79,17 @@ def being_copied() -> set[Any]:
     return {model for model in held if isinstance(model, keras.Model)}
 
 
-def in_a_graph(layer: Any) -> bool:
-    """Whether `layer` has been called on the symbolic tensors of a functional model."""
-    return bool(layer._inbound_nodes) and not isinstance(layer, keras.Model)
-
-
 if not KERAS_3:
     patch(
         f"{_SOURCE}.saving.legacy.serialization",
         "class_and_config_for_serialized_keras_object",
         _find_ours,
     )
+
+
+def in_keras_file() -> bool:
+    """Whether this thread is writing or reading the config of a `.keras` file or of a pickle."""
+    engine: Any = inspect.getmodule(keras.layers.Layer)
+    if KERAS_3:
+        return engine.global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
+    return bool(getattr(engine.serialization_lib.SHARED_OBJECTS, "enabled", False))

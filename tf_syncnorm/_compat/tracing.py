@@ -1,13 +1,8 @@
 """What TensorFlow is doing with the ops that are being made, and where it will put them."""
 
-import contextlib
-import inspect
-from collections.abc import Iterator
-from typing import Any
-
 import tensorflow as tf
 
-from tf_syncnorm._compat import keras, private
+from tf_syncnorm._compat import private
 
 
 def in_xla(if_unknown: bool | None = None) -> bool:
@@ -53,33 +48,6 @@ def _ask(question: str, if_unknown: bool | None) -> bool:
         return if_unknown
 
 
-def forbid_saving(reason: str) -> None:
-    """Makes `tf.saved_model.save` refuse the functions that are being traced."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function:
-        graph.mark_as_unsaveable(reason)
-        graph = graph.outer_graph
-
-
-@contextlib.contextmanager
-def outside_everything() -> Iterator[None]:
-    """Eager execution, from inside any graph."""
-    with private.eager_mode(), private.stop_recording():
-        yield
-
-
-def unrecorded() -> Any:
-    """A context in which no tape records."""
-    return private.stop_recording()
-
-
-def must_run(*ops: Any) -> None:
-    """The backward graph of a tape around a function runs only the ops that its results need."""
-    graph = tf.compat.v1.get_default_graph()
-    if tf.inside_function() and not getattr(graph, "_add_control_dependencies", False):
-        graph.control_outputs.extend(ops)
-
-
 def building() -> bool:
     """Whether Keras is calling a layer only to learn its shapes."""
     graph = tf.compat.v1.get_default_graph()
@@ -87,8 +55,3 @@ def building() -> bool:
     while getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph
     return not tf.executing_eagerly() and "scratch_graph" in getattr(graph, "name", "")
-
-
-def call_context() -> Any:
-    engine = inspect.getmodule(keras.layers.Layer)
-    return engine.base_layer_utils.call_context()  # type: ignore[union-attr]

@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm.backends import horovod, launchers, strategy, worker_groups
+from tf_syncnorm.backends import horovod, launchers, local_groups, strategy
 from tf_syncnorm.backends.communicator import Communicator
 from tf_syncnorm.backends.direct import ranks
+from tf_syncnorm.backends.horovod import transports
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.replicas import Replicas, check_groups
+from tf_syncnorm.backends.strategy import devices
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES, TPUReplicas
 from tf_syncnorm.backends.transport import Registered, Rehearsal
 from tf_syncnorm.core.passes import Batch
@@ -94,17 +96,17 @@ def resolve(backend: str, per_group: int | None, caller: Caller) -> Batch:
         hvd = horovod.require()
         check_groups(hvd.size(), per_group)
         if per_group and ranks.groups_may_be_local(hvd, per_group):
-            batch = worker_groups.RankGroup(caller, horovod.Group(caller, per_group))
+            batch = local_groups.RankGroup(caller, transports.Group(caller, per_group))
         else:
-            batch = Replicas(caller, per_group, horovod.Ranks(caller))
+            batch = Replicas(caller, per_group, transports.Ranks(caller))
         isolated = hvd.size() == 1
     elif context and route is Route.TPU:
         batch, isolated = TPUReplicas(context.num_replicas_in_sync, per_group), False
-    elif context and (group := worker_groups.transport(caller, context, per_group)):
-        batch, isolated = worker_groups.WorkerGroup(caller, group), False
+    elif context and (group := local_groups.transport(caller, context, per_group)):
+        batch, isolated = local_groups.WorkerGroup(caller, group), False
     elif context:
         batch = Replicas(caller, per_group, strategy.transport(caller, context))
-        isolated = not strategy.spans_processes(context.strategy)
+        isolated = not devices.spans_processes(context.strategy)
     else:
         if backend == "auto":
             horovod.check_not_forgotten()
@@ -135,7 +137,7 @@ def rehearse(
     route, size = route_for(backend, distribution), distribution.num_replicas_in_sync
     if route is Route.TPU:
         return TPUReplicas(size, per_group, note)
-    if route is Route.STRATEGY and per_group and worker_groups.fits(distribution, per_group):
+    if route is Route.STRATEGY and per_group and local_groups.fits(distribution, per_group):
         return Replicas(caller, None, Rehearsal(per_group, sent))
     if route is Route.REGISTERED:
         size = int(tf.get_static_value(_create(backend).size) or 1)

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tf_syncnorm._compat import tracing
-from tf_syncnorm.backends import horovod, strategy
+from tf_syncnorm.backends import horovod
+from tf_syncnorm.backends.strategy import devices
 
 # Horovod, Open MPI, MPICH and Intel MPI, MVAPICH, and Slurm's `srun`.
 SIZES = (
@@ -65,7 +66,7 @@ def _one_job() -> tuple[str, int, str] | None:
         return None if asked else ("Horovod", ranks, "call `sn.convert(model, synchronized=False)`")
     workers = _workers(os.environ.get("TF_CONFIG", ""))
     # In the scope of the workers' strategy, but outside `run`, the tensor is the whole batch.
-    scoped = tf.distribute.has_strategy() and strategy.spans_processes(tf.distribute.get_strategy())
+    scoped = tf.distribute.has_strategy() and devices.spans_processes(tf.distribute.get_strategy())
     if workers <= 1 or scoped:
         return None
     return "TF_CONFIG", workers, "run `del os.environ['TF_CONFIG']` first"

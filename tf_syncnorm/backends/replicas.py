@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import gradients, tracing
+from tf_syncnorm._compat import effects, gradients, tracing
 from tf_syncnorm._compat.gradients import Tensors
 from tf_syncnorm.backends import watchdog
 from tf_syncnorm.backends.identity import Caller, digest
@@ -113,7 +113,7 @@ class Replicas(Batch):
             f"The replicas reached different layers at once. {message} met that of another layer "
             f"or call. {SAME_CALLS} {SAME_LOSSES}"
         )
-        tracing.must_run(tf.raw_ops.Assert(condition=matched, data=[complaint]))
+        effects.must_run(tf.raw_ops.Assert(condition=matched, data=[complaint]))
 
 
 def _position(transport: Transport, per_row: int) -> tf.Tensor:

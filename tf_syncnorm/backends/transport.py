@@ -4,7 +4,7 @@ from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import ordering
+from tf_syncnorm.backends import private_ordering
 from tf_syncnorm.backends.communicator import Communicator
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core.passes import Phase
@@ -53,7 +53,7 @@ class Registered:
         return self.communicator.rank
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
-        total = tf.convert_to_tensor(ordering.in_turn(self.communicator.all_sum, message))
+        total = tf.convert_to_tensor(private_ordering.in_turn(self.communicator.all_sum, message))
         if total.dtype != message.dtype or not total.shape.is_compatible_with(message.shape):
             raise ValueError(
                 f"{type(self.communicator).__name__}.all_sum must keep its argument's dtype and "

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import placement, retracing, stack, tracing
-from tf_syncnorm.core import ordinary
+from tf_syncnorm._compat import placement, stack, tracing
+from tf_syncnorm.core import ordinary, private_retracing
 from tf_syncnorm.core.native import devices
 from tf_syncnorm.core.native import ops as native
 from tf_syncnorm.core.seam import Kernels, Norm
@@ -31,7 +31,7 @@ def kernels_for(norms: Sequence[Norm]) -> Kernels:
     if not wanted or obstacle(placement.device()) is not None:
         return ordinary
     if tf.inside_function():
-        retracing.trace_anew_for_xla()
+        private_retracing.trace_anew_for_xla()
     return native
 
 

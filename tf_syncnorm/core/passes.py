@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import gradients, saved, stack, tracing
+from tf_syncnorm._compat import gradients, saved_tensors, stack, tracing
 from tf_syncnorm._compat.gradients import Tensors
 from tf_syncnorm.core import choice, headers
 from tf_syncnorm.core.headers import Header
@@ -109,19 +109,21 @@ class _Pass:
         messages = list(map(self.kernels.statistics, norms, plans, heads))
         reply = self._exchange(messages, heads[0], FORWARD)
         # Whatever ops the transport is made of, a `Recompute` must not send the message again.
-        saved.keep(reply.sent, reply.total)
+        saved_tensors.keep(reply.sent, reply.total)
         applied = [self.kernels.apply(*pair, reply) for pair in zip(norms, plans, strict=True)]
         self.batch.confirm(applied[0].matched, FORWARD)
         return [output for own in applied for output in (*own.ys, own.moments)]
 
     def release(self, results: list[Result]) -> None:
         """A tape holds this pass, which must not hold the layers, or what a `Recompute` frees."""
-        saved.keep(*(own.moments for own in results))
+        saved_tensors.keep(*(own.moments for own in results))
         # The order of the backward messages hangs on these, which are only weakly linked.
         self.moments = [own.moments for own in results]
         self.norms = [
             own._replace(
-                moving=None, maps=saved.hold(own.maps), shortcuts=saved.hold(own.shortcuts)
+                moving=None,
+                maps=saved_tensors.hold(own.maps),
+                shortcuts=saved_tensors.hold(own.shortcuts),
             )
             for own in self.norms
         ]
@@ -175,7 +177,7 @@ class _Pass:
 
         noted = list(itertools.starmap(noting, enumerate(results)))
         self.noted = [own.moments for own in noted]
-        saved.keep(*self.noted)
+        saved_tensors.keep(*self.noted)
         return noted
 
     def _headers(self, phase: Phase) -> list[Header | None]:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import KERAS_3, checkpoints, keras, stack, toolkit, twins
+from tf_syncnorm._compat import KERAS_3, keras, stack
 from tf_syncnorm._compat.masks import keeping_masks
 from tf_syncnorm._compat.stock import (
     MOMENTUM_IS_A_WEIGHT,
@@ -18,9 +18,17 @@ from tf_syncnorm._compat.stock import (
     ignores_masks,
     limit_fusing,
 )
-from tf_syncnorm.backends import averaging
+from tf_syncnorm.backends.horovod import averaging
 from tf_syncnorm.backends.identity import Identity
-from tf_syncnorm.layers import arguments, epilogue, lists, modes
+from tf_syncnorm.layers import (
+    arguments,
+    epilogue,
+    lists,
+    modes,
+    private_checkpoints,
+    private_tfmot,
+    tied,
+)
 from tf_syncnorm.layers.inputs import admit, as_rows, channel_axes
 from tf_syncnorm.layers.shards import Call, uses_batch
 
@@ -36,7 +44,7 @@ _NOT_IMPLEMENTED = {
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
-class BatchNormalization(twins.InStep, keras.layers.BatchNormalization, epilogue.Epilogue):
+class BatchNormalization(tied.InStep, keras.layers.BatchNormalization, epilogue.Epilogue):
     """Batch normalisation with the statistics of all replicas.
 
     N replicas give what one device gives on the whole batch: outputs, gradients and moving
@@ -196,7 +204,7 @@ class BatchNormalization(twins.InStep, keras.layers.BatchNormalization, epilogue
             kwargs |= UNAGGREGATED
         if kwargs.get("name") in STATISTICS and self.dtype in TOO_NARROW:
             kwargs["dtype"] = "float32"
-            checkpoints.widen_statistics()
+            private_checkpoints.widen_statistics()
         return super().add_weight(*args, **kwargs)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -284,7 +292,7 @@ class BatchNormalization(twins.InStep, keras.layers.BatchNormalization, epilogue
 
         if not self._has_had_a_mask and lists.has_mask(mask):
             self._has_had_a_mask = True
-        training = toolkit.training_flag(self, training)
+        training = private_tfmot.training_flag(self, training)
         return modes.by_flag(training if uses_batch(self) else False, train, infer_all)
 
     def _train(self, calls: Sequence[Call]) -> list[Any]:
@@ -294,7 +302,7 @@ class BatchNormalization(twins.InStep, keras.layers.BatchNormalization, epilogue
         return modes.train(calls)
 
 
-toolkit.introduce(BatchNormalization)
+private_tfmot.introduce(BatchNormalization)
 
 
 def _check_training(call: Call) -> None:

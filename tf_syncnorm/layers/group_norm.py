@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, toolkit, tracing, twins
+from tf_syncnorm._compat import KERAS_3, keras, tracing
 from tf_syncnorm._compat.masks import as_stock_group_norm_reads, keeping_masks, propagated
 from tf_syncnorm._compat.stock import NO_AUTOCAST, WEIGHTED_MASKS
 from tf_syncnorm.core import passes, stock_form
 from tf_syncnorm.core.seam import Norm
 from tf_syncnorm.core.statistics import divisors
-from tf_syncnorm.layers import arguments, epilogue
+from tf_syncnorm.layers import arguments, epilogue, private_tfmot, tied
 from tf_syncnorm.layers.inputs import admit, align_mask, as_samples, channel_axes, floating
 
 # What `convert` may leave in a config, and the constructor does not take.
@@ -19,7 +19,7 @@ _CONVERTED = ("_stock_masks", "_fit")
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
-class GroupNormalization(twins.InStep, keras.layers.GroupNormalization, epilogue.Epilogue):
+class GroupNormalization(tied.InStep, keras.layers.GroupNormalization, epilogue.Epilogue):
     """Normalises each sample on its own, over groups of channels.
 
     The result depends on neither the batch size nor the number of replicas, so the layer runs
@@ -225,7 +225,7 @@ class GroupNormalization(twins.InStep, keras.layers.GroupNormalization, epilogue
         return restore(epilogue.after_kernels(self, found.ys[0]))
 
 
-toolkit.introduce(GroupNormalization)
+private_tfmot.introduce(GroupNormalization)
 
 
 def _is_flag(value: Any) -> bool:

@@ -89,4 +89,4 @@ def _run(shards: Sequence[Shard], batch: passes.Batch, repeated: bool) -> list[A
 
 def settle(layer: Any) -> None:
     """Before the moving statistics are read: an earlier call may have put off their update."""
-    backends.worker_groups.settle(only_for=layer._identity)
+    backends.local_groups.settle(only_for=layer._identity)

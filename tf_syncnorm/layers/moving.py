@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm._compat.weights import stateless, tf_variable
-from tf_syncnorm.backends.worker_groups import WorkerGroup
+from tf_syncnorm.backends.local_groups import WorkerGroup
 from tf_syncnorm.core import passes
 from tf_syncnorm.core.passes import Batch, Result
 from tf_syncnorm.core.seam import Moving, Norm

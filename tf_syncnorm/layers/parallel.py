@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, derived, graphs, keras, models, saving
+from tf_syncnorm._compat import KERAS_3, keras, models, saving
 from tf_syncnorm._compat.masks import attached_mask, autocast, propagated
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import lists, modes, nesting
@@ -133,7 +133,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Parallel":
         config = dict(config)
-        if (shared := config.pop("shared", None)) and not derived.in_keras_file():
+        if (shared := config.pop("shared", None)) and not saving.in_keras_file():
             raise ValueError(_SPLIT.format(list(shared)))
         layers: list[Layer] = []
         for entry in config["layers"]:
@@ -200,7 +200,7 @@ def _held(holder: Layer) -> Iterator[tuple[Layer, Layer]]:
     """Each layer in the config of `holder`, after the one that holds it. A user's class is taken
     to create its own layers."""
     layers = []
-    if graphs.has_graph(holder):
+    if models.has_graph(holder):
         layers = holder.layers
     elif isinstance(holder, Parallel | Recompute) or models.is_stock(type(holder)):
         layers = models.children(holder)

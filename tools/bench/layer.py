@@ -32,7 +32,7 @@ def variant(name: str) -> Any:
 
 def as_on_gpus() -> Any:
     """While a step is traced in this context, logical CPUs all-reduce, as GPUs must."""
-    return mock.patch("tf_syncnorm.backends.strategy.shares_memory", return_value=False)
+    return mock.patch("tf_syncnorm.backends.strategy.devices.shares_memory", return_value=False)
 
 
 def train_step(layer: Any, x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:

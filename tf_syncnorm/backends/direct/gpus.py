@@ -15,8 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import replica_threads, tracing
+from tf_syncnorm._compat import effects, tracing
 from tf_syncnorm._compat.placement import short_name
+from tf_syncnorm.backends import private_threads
 from tf_syncnorm.backends.direct import switch
 from tf_syncnorm.core import choice
 from tf_syncnorm.core.native import crashes, library
@@ -65,8 +66,8 @@ def obstacle(devices: Sequence[str]) -> str | None:
 
 def all_sum(devices: Sequence[str], rank: int, parts: Sequence[tf.Tensor]) -> tf.Tensor:
     """The sum of `parts`, which has the message of each of `devices`, for the one at `rank`."""
-    tracing.forbid_saving(_UNSAVEABLE)
-    replica_threads.on_return(_freshness(devices[rank]).check)
+    effects.forbid_saving(_UNSAVEABLE)
+    private_threads.on_return(_freshness(devices[rank]).check)
     return _exchange(devices, rank, parts[rank], parts[0].name)
 
 
@@ -87,7 +88,7 @@ class _Freshness:
     def check(self) -> None:
         """The host reads the flag once, as the step ends. Nothing in the step waits for that."""
         with tf.device(self.device):
-            tracing.must_run(tf.raw_ops.Assert(condition=self.flag.value(), data=[_STALE]))
+            effects.must_run(tf.raw_ops.Assert(condition=self.flag.value(), data=[_STALE]))
 
 
 _freshness = functools.cache(_Freshness)

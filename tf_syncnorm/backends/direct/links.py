@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives, gradients, tracing
+from tf_syncnorm._compat import effects, gradients, tracing
+from tf_syncnorm.backends import private_captures
 from tf_syncnorm.backends.direct import switch
 from tf_syncnorm.core import choice
 from tf_syncnorm.core.native import library
@@ -80,7 +81,7 @@ class Link:
         self.index: int = self._native.functions.syncnorm_link_create(
             place.replica % place.size, place.size, place.replicas, steps_agree, *limits
         )
-        with tracing.outside_everything(), tf.device("CPU:0"):
+        with effects.outside_everything(), tf.device("CPU:0"):
             self._zero = tf.constant(0)
         gradients.vectorize_elementwise("SyncNormExchange")
         gradients.vectorize_elementwise("SyncNormReadOffers")
@@ -105,7 +106,7 @@ class Link:
     def exchange(self, message: tf.Tensor, about: str) -> tuple[tf.Tensor, tf.Tensor]:
         """The total and 1; or the message that `complete` must all-reduce, and 0."""
         if not tf.executing_eagerly():
-            tracing.forbid_saving(_UNSAVEABLE)
+            effects.forbid_saving(_UNSAVEABLE)
             self._count_calls()
         with tf.device("CPU:0"):
             value, added = self._native.ops.sync_norm_exchange(
@@ -150,8 +151,8 @@ class Link:
         """
         if tf.executing_eagerly():
             self._call("begin_step")
-        elif collectives.can_take_at_call():
-            return collectives.at_call(self._count_calls, tf.int32, f"link_{self.index}")
+        elif private_captures.can_take_at_call():
+            return private_captures.at_call(self._count_calls, tf.int32, f"link_{self.index}")
         return self._zero
 
     def _call(self, name: str, *arguments: Any) -> Any:

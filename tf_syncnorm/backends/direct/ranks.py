@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm.backends.direct import links, ranks_private
+from tf_syncnorm.backends.direct import links, private_horovod
 from tf_syncnorm.backends.direct.detours import APART, Detour
 from tf_syncnorm.backends.direct.links import Link, Place
 
@@ -22,7 +22,7 @@ def detour(hvd: Any, size: int) -> Detour:
     if cause := _hindrance(hvd, place) or links.obstacle():
         return Detour(place, cause)
     if place not in _links:
-        ranks_private.watch(_sit_out, _leave)
+        private_horovod.watch(_sit_out, _leave)
         _links[place] = Link(place, False, _frozen_limit(hvd), _late_limit())
     return Detour(place, _links[place])
 
@@ -31,7 +31,7 @@ def watch_early() -> None:
     """A `hvd.join()` that is traced before Horovod is watched would never tell the links."""
     if "horovod.tensorflow" in sys.modules:
         with contextlib.suppress(ImportError):  # Only training needs it, and will raise it.
-            ranks_private.watch(_sit_out, _leave)
+            private_horovod.watch(_sit_out, _leave)
 
 
 def groups_may_be_local(hvd: Any, size: int) -> bool:

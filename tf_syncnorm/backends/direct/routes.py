@@ -5,11 +5,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm.backends import strategy
 from tf_syncnorm.backends.direct import gpus
 from tf_syncnorm.backends.direct.detours import Detour
 from tf_syncnorm.backends.direct.links import Route
 from tf_syncnorm.backends.identity import Caller
+from tf_syncnorm.backends.strategy import devices, in_process
 from tf_syncnorm.backends.transport import Registered
 from tf_syncnorm.core.passes import Batch
 
@@ -39,18 +39,18 @@ def describe(batch: Any) -> Verdict:
     transport = batch.transport
     if isinstance(transport, Registered):
         return ALL_REDUCE, "The backend's own `all_sum` adds the messages."
-    if isinstance(transport, strategy.InProcess):
+    if isinstance(transport, in_process.InProcess):
         return _in_process(transport)
     if transport.detour is None:
         return ALL_REDUCE, "The strategy's `cross_device_ops` add the messages."
     return _between_processes(transport.detour)
 
 
-def _in_process(transport: strategy.InProcess) -> Verdict:
+def _in_process(transport: in_process.InProcess) -> Verdict:
     distribution = transport.context.strategy
     if (obstacle := gpus.obstacle(transport.devices)) is None:
         return DIRECT, "The GPUs add their messages on their own streams, and no host waits."
-    if transport.size < distribution.num_replicas_in_sync or strategy.shares_memory(distribution):
+    if transport.size < distribution.num_replicas_in_sync or devices.shares_memory(distribution):
         return DIRECT, "The replicas lie in one process, which adds their messages itself."
     return ALL_REDUCE, f"The strategy's all-reduce adds the messages of its GPUs. {obstacle}"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives, ordering
-from tf_syncnorm.backends.direct import links
+from tf_syncnorm.backends import private_ordering
+from tf_syncnorm.backends.direct import links, private_cluster
 from tf_syncnorm.backends.direct.detours import APART, Detour
 from tf_syncnorm.backends.direct.links import AllReduce, Link, Place
 
@@ -38,11 +38,11 @@ def all_sum(way: Detour, message: tf.Tensor, about: str, all_reduce: AllReduce) 
 
     def send(message: tf.Tensor) -> tf.Tensor:
         # In program order, one replica's op would wait for another's, which waits for its message.
-        with ordering.out_of_program_order():
+        with private_ordering.out_of_program_order():
             exchanged = link.exchange(message, about)
         return link.complete(*exchanged, way.among_members(all_reduce))
 
-    return ordering.in_turn(send, message, lane=f"link{link.index}")
+    return private_ordering.in_turn(send, message, lane=f"link{link.index}")
 
 
 def _exchange_at_once(link: Link | None, message: tf.Tensor, about: str) -> Any:
@@ -69,6 +69,9 @@ def _exchange_at_once(link: Link | None, message: tf.Tensor, about: str) -> Any:
 
 def _on_one_host(strategy: tf.distribute.Strategy, place: Place) -> bool:
     """Only a hint, which spares a cluster's GPUs the copies to the host. The links seek proof."""
-    addresses, local = collectives.worker_addresses(strategy), len(strategy.extended.worker_devices)
+    addresses, local = (
+        private_cluster.worker_addresses(strategy),
+        len(strategy.extended.worker_devices),
+    )
     hosts = {addresses[replica // local].rpartition(":")[0] for replica in place.members}
     return len(hosts) == 1 or all(h in ("localhost", "[::1]") or h[:4] == "127." for h in hosts)

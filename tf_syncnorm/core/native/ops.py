@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import placement, tracing
+from tf_syncnorm._compat import effects, placement
 from tf_syncnorm.core import headers, ordinary
 from tf_syncnorm.core.headers import Header
 from tf_syncnorm.core.messages import Codec, Sums
@@ -101,7 +101,7 @@ def _probed(norm: Norm, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _common(norm: Norm, plan: Plan, header: Header | None) -> dict[str, Any]:
-    tracing.forbid_saving(_UNSAVEABLE)
+    effects.forbid_saving(_UNSAVEABLE)
     swish, leak, cap = norm.activation or Activation()
     slot = header.watch.slot if header and header.watch else 0
     return {

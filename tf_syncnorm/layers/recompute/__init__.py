@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import derived, keras, models, saved, saving, tracing
+from tf_syncnorm._compat import keras, models, saved_tensors, saving, tracing
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import nesting
 from tf_syncnorm.layers.recompute import private, private_checkpoints, private_sharing
@@ -112,7 +112,7 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> "Recompute":
         config = dict(config)
         block = private_sharing.loaded_once(nesting.deserialize, config.pop("block"))
-        if config.pop("shared", False) and not derived.in_keras_file():
+        if config.pop("shared", False) and not saving.in_keras_file():
             raise ValueError(private_sharing.SPLIT.format(block.name))
         return cls._with_block(block, config)
 
@@ -133,10 +133,10 @@ def _recording() -> Iterator[Callable[[Any], Any]]:
     eager = tf.executing_eagerly()
     trains = tracing.recording() and (eager or tf.inside_function() and not tracing.saving())
     # An outer `Recompute` repeats these ops with its own.
-    if not trains or saved.current():
+    if not trains or saved_tensors.current():
         yield lambda outputs: outputs
         return
     recording = EagerRecording() if eager else GraphRecording()
 
-    with saved.using(recording), private.watching_ops(recording.note):
+    with saved_tensors.using(recording), private.watching_ops(recording.note):
         yield tf.autograph.experimental.do_not_convert(recording.outputs)

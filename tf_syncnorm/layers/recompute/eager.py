@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import tracing
+from tf_syncnorm._compat import effects
 from tf_syncnorm.layers.recompute import private, repeatable
 
 
@@ -91,7 +91,7 @@ class _Recipe:
     def read(self) -> tf.Tensor:
         if (found := self.original()) is None:
             # `tape.jacobian` traces the backward pass, but all that a recipe reads is eager.
-            with tracing.outside_everything():
+            with effects.outside_everything():
                 # Each read gets a tensor of its own, as other tapes may be open each time.
                 found = tf.raw_ops.Identity(input=_compute(self))
             private.same_to_tapes(found, self.stand_in)

@@ -8,7 +8,7 @@ place. Release 0.3.0 wrote the wrapper itself, with the block under the attribut
 import functools
 from typing import Any
 
-from tf_syncnorm._compat import keras, saving
+from tf_syncnorm._compat import keras, patches
 from tf_syncnorm.layers.recompute.repeatable import in_order
 
 
@@ -76,4 +76,4 @@ def _variables(nodes: Any, index: int) -> set[int]:
 @functools.cache
 def restore_through_wrappers() -> None:
     """From the first wrapper on. A program that has none restores as it always did."""
-    saving.patch("tensorflow.python.checkpoint.restore", "CheckpointPosition.bind_object", _bind)
+    patches.patch("tensorflow.python.checkpoint.restore", "CheckpointPosition.bind_object", _bind)

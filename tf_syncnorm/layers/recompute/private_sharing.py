@@ -12,9 +12,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf_syncnorm._compat import KERAS_3, derived, keras, saving
-from tf_syncnorm._compat.graphs import has_graph
-from tf_syncnorm._compat.models import Layer
+from tf_syncnorm._compat import KERAS_3, keras, patches, saving
+from tf_syncnorm._compat.models import Layer, has_graph
 from tf_syncnorm.layers.recompute.private_checkpoints import Transparent, unwrapped
 
 _SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
@@ -105,7 +104,7 @@ def loaded_once(load: Callable[..., Layer], config: Any, *args: Any, **kwargs: A
     Keras 2 writes that mark, but drops it as it reads the config of one of its own classes.
     """
     mark = config.get("shared_object_id") if isinstance(config, dict) else None
-    if KERAS_3 or mark is None or not derived.in_keras_file():
+    if KERAS_3 or mark is None or not saving.in_keras_file():
         return load(config, *args, **kwargs)
     marks = importlib.import_module(f"{_SOURCE}.saving.serialization_lib")
     if marks.get_shared_object(mark) is None:
@@ -118,12 +117,14 @@ def clone_through_wrappers() -> None:
     """From the first wrapper on. A program that has none clones as it always did."""
     older = "_clone_functional_model", "_clone_sequential_model"
     for name in ("_wrap_clone_function",) if KERAS_3 else older:
-        saving.patch(f"{_SOURCE}.models.cloning", name, _with_our_default)
+        patches.patch(f"{_SOURCE}.models.cloning", name, _with_our_default)
     if not KERAS_3:
-        saving.patch(f"{_SOURCE}.engine.functional", "reconstruct_from_config", _numbered_from_zero)
+        patches.patch(
+            f"{_SOURCE}.engine.functional", "reconstruct_from_config", _numbered_from_zero
+        )
 
 
 if not KERAS_3:  # A file may name the block before it names a wrapper.
-    saving.patch(
+    patches.patch(
         f"{_SOURCE}.layers", "deserialize", lambda load, _, a, k: loaded_once(load, *a, **k)
     )

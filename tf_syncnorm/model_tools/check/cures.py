@@ -15,7 +15,7 @@ from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.shards import uses_batch
 from tf_syncnorm.model_tools import recalibrate
 from tf_syncnorm.model_tools.convert import replacements, restore
-from tf_syncnorm.model_tools.shared import batches, tree
+from tf_syncnorm.model_tools.shared import batches, private_calls, tree
 from tf_syncnorm.model_tools.shared.job import Job
 
 _HARMLESS = (object, Generic)
@@ -100,7 +100,7 @@ def recalibrate_call(found: tree.Found, data: Any, forward: Any) -> str:
     model, arguments = next(iter(found)), ["model", "data"]
     if data is not None and not batches.is_known_to_end(data):
         arguments.append(f"steps={batches.SURVEYED}")
-    if forward or not compat.has_call(model):
+    if forward or not private_calls.has_call(model):
         arguments.append("forward=forward")
     trained = recalibrate.chosen(found, None, None)
     able = list(filter(can_recalibrate, trained))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import in_place, stock_moments
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.backends import launchers
@@ -18,7 +17,7 @@ from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.shards import sync_settings
 from tf_syncnorm.model_tools.check import cures
 from tf_syncnorm.model_tools.convert import subclasses
-from tf_syncnorm.model_tools.shared import tree
+from tf_syncnorm.model_tools.shared import private_stock_norms, tree
 from tf_syncnorm.model_tools.shared.job import Job, strategy_name
 
 
@@ -37,7 +36,7 @@ def asks_for_sync(layer: Layer) -> bool:
 
 def _has_own_moments(layer: Layer) -> bool:
     """Whether a subclass replaces the stock layer's statistics, as it may to share them."""
-    replaced = subclasses.own_names(layer) & in_place.statistics_methods()
+    replaced = subclasses.own_names(layer) & private_stock_norms.statistics_methods()
     return bool(replaced) and not isinstance(layer, BatchNormalization)
 
 
@@ -71,7 +70,7 @@ class Prober:
             owner = getattr(tf_variable(layer.moving_mean), "distribute_strategy", None)
             key = layer.backend, layer.replicas_per_group, _dtype(layer), owner
         else:
-            masked = masked or stock_moments.gets_mask(layer)
+            masked = masked or private_stock_norms.gets_mask(layer)
             key = type(layer) if asks_for_sync(layer) else layer, masked
         if key not in self.known:
             self.known[key] = self._measure(layer, masked)
@@ -102,7 +101,7 @@ def _count(layer: Layer, first: tf.Tensor, masked: bool) -> tf.Tensor:
     """Each replica has one value: `first` is 1 on replica 0, and 0 on the others."""
     value = tf.identity(first)
     if not isinstance(layer, BatchNormalization):
-        mean = stock_moments.batch_mean(layer, value, masked)
+        mean = private_stock_norms.batch_mean(layer, value, masked)
         return tf.maximum(tf.math.reciprocal_no_nan(mean), 1.0)
     # The layer's own identity would count this as its first use.
     caller = Caller(layer.name, "check's count", _dtype(layer), 1)

@@ -10,14 +10,22 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import holders, in_place, optimizers
 from tf_syncnorm._compat.models import AnyBatchNorm, Layer
 from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.parallel import Parallel
 from tf_syncnorm.layers.recompute import Recompute
-from tf_syncnorm.model_tools.convert import configs, replacements, restore, states, subclasses
+from tf_syncnorm.model_tools.convert import (
+    configs,
+    private_holders,
+    private_in_place,
+    private_optimizers,
+    replacements,
+    restore,
+    states,
+    subclasses,
+)
 from tf_syncnorm.model_tools.convert.replacements import Change, Options
 from tf_syncnorm.model_tools.shared import tree
 
@@ -89,31 +97,33 @@ def convert(
     chosen = _choose(model, to, include, exclude)
     _check_scope(chosen)
     changes = {} if to == "frozen" else _plan(chosen, to, options)
-    alive = holders.alive()
-    models = holders.held(chosen, alive)
+    alive = private_holders.alive()
+    models = private_holders.held(chosen, alive)
     blocks = configs.blocks(chosen.values(), models)
     for block in blocks:
         configs.check(block)
     frozen = models if to == "frozen" else {}
     for holder, held in frozen.items():
-        optimizers.check(holder, held)
+        private_optimizers.check(holder, held)
     beyond_xla = {x for x in changes if not getattr(changes[x].new, "supports_jit", True)}
-    slowed = [m for m, held in models.items() if holders.compiles_whole(m) and held & beyond_xla]
+    slowed = [
+        m for m, held in models.items() if private_holders.compiles_whole(m) and held & beyond_xla
+    ]
     for doubt in _doubts(model, chosen, to, options, bool(slowed)):
         warnings.warn(doubt, stacklevel=2)
 
     with _uninterrupted():
-        holders.forget_traces(chosen, alive)
+        private_holders.forget_traces(chosen, alive)
         for holder, held in frozen.items():
-            holders.note_frozen(holder, held)
-            optimizers.forget(holder, held)
+            private_holders.note_frozen(holder, held)
+            private_optimizers.forget(holder, held)
         for layer in chosen:
             states.note_as_created(layer, thawed=to == "frozen")
             if to == "frozen":
                 layer.trainable = False
             elif layer in changes:
                 changes[layer].apply()
-            in_place.level_statistics(layer)
+            private_in_place.level_statistics(layer)
         for block in blocks:
             configs.update(block)
         for holder in slowed:
@@ -186,7 +196,7 @@ def _plan(chosen: Chosen, to: str, options: Options) -> dict[Layer, Change]:
         reasons = (f"\n  {_listed(chosen, layers)}: {why}" for why, layers in refused.items())
         raise ValueError(f"Cannot convert to {to!r}, and nothing was changed.{''.join(reasons)}")
     for layer, change in changes.items():
-        in_place.prepare(layer, change.new)
+        private_in_place.prepare(layer, change.new)
     return changes
 
 

@@ -10,9 +10,16 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tf_syncnorm._compat import derived, in_place, keras, saving
+from tf_syncnorm._compat import keras, saving
 from tf_syncnorm._compat.models import Layer, is_stock
-from tf_syncnorm.model_tools.convert import replacements, restore, states
+from tf_syncnorm.model_tools.convert import (
+    derived,
+    private_in_place,
+    private_saving,
+    replacements,
+    restore,
+    states,
+)
 from tf_syncnorm.model_tools.convert.states import NORMS, State
 from tf_syncnorm.model_tools.shared.tree import OURS, Route
 
@@ -24,7 +31,7 @@ class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
 
     def _record_conversion(self) -> list[State]:
         # `from_preset` accepts no class but the one that KerasHub has registered.
-        if hasattr(self, "save_to_preset") and saving.writing_preset():
+        if hasattr(self, "save_to_preset") and private_saving.writing_preset():
             raise _refusal(self, "a preset")
         return restore.record(self)
 
@@ -32,7 +39,7 @@ class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
     def _repeat_conversion(layer: Layer, record: list[State] | None) -> None:
         if record is not None:
             restore.Restorer(layer, record, _update_parts).start()
-            in_place.set_class(layer, _converted_class(layer))
+            private_in_place.set_class(layer, _converted_class(layer))
 
     def load_own_variables(self, store: Any) -> None:
         if restorer := restore.pending(self):
@@ -94,7 +101,7 @@ def update(block: Layer) -> None:
     if synchronised or original in (*OURS, replacements.StockGroupNorm):
         return
     changed = any(isinstance(x, OURS) or states.changed(x) for x in states.norms(block))
-    in_place.set_class(block, _converted_class(block) if changed else original)
+    private_in_place.set_class(block, _converted_class(block) if changed else original)
 
 
 def _update_parts(routes: list[Route]) -> None:

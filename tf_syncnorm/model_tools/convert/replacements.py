@@ -7,16 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import (
-    KERAS_3,
-    derived,
-    graphs,
-    in_place,
-    keras,
-    saving,
-    stock_moments,
-    twins,
-)
+from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer
@@ -27,7 +18,14 @@ from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.epilogue import activation_of
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.inputs import channel_axes
-from tf_syncnorm.model_tools.convert import subclasses
+from tf_syncnorm.model_tools.convert import (
+    derived,
+    private_in_place,
+    private_saving,
+    subclasses,
+    tied_layers,
+)
+from tf_syncnorm.model_tools.shared import private_graphs, private_stock_norms
 from tf_syncnorm.model_tools.shared.tree import OURS
 
 Options = dict[str, Any]
@@ -49,8 +47,8 @@ class Change(NamedTuple):
     def apply(self) -> None:
         """It cannot fail, once `in_place.prepare` has created any new variables."""
         was = next(c for c in type(self.layer).__mro__ if c in _plain_classes())
-        in_place.become(self.layer, self.new, self.settings, was, self.subclass)
-        twins.follow(self.layer, self.new, self.settings)
+        private_in_place.become(self.layer, self.new, self.settings, was, self.subclass)
+        tied_layers.follow(self.layer, self.new, self.settings)
 
 
 def make(layer: Layer, to: str, options: Options) -> Change:
@@ -168,7 +166,7 @@ def _check_unfused(layer: Layer) -> None:
     if not issubclass(derived.original_class(layer), OURS):
         return
     # `shortcut` is the fourth argument, and Keras's layer would not even take it as None.
-    given = any(len(s.args) > 3 or "shortcut" in s.kwargs for s in graphs.calls(layer))
+    given = any(len(s.args) > 3 or "shortcut" in s.kwargs for s in private_graphs.calls(layer))
     adds = given or layer._has_had_a_shortcut
     if adds or activation_of(layer) is not None:
         what = "is called with `shortcut`" if adds else "has an `activation`"
@@ -183,7 +181,11 @@ def _check_leaving(layer: Layer, to: str) -> None:
     """Refuses what only our batch norm can do."""
     # These show its first call, its last, and those in functional models.
     shape = (layer.get_build_config() or {}).get("input_shape") or [None]
-    inputs = [shape[0], layer.input_spec, *(s.args[0] for s in graphs.calls(layer) if s.args)]
+    inputs = [
+        shape[0],
+        layer.input_spec,
+        *(s.args[0] for s in private_graphs.calls(layer) if s.args),
+    ]
     if any(isinstance(x, list | tuple | tf.TensorShape) for x in inputs):
         raise ValueError(
             "The layer is called on a list of maps, which only `SyncBatchNormalization` takes. "
@@ -211,7 +213,7 @@ def _check_masks(layer: Layer, new: Layer) -> None:
     if ours == isinstance(new, BatchNormalization) or (ours and layer._ignored_masks):
         return
     takes_mask = "mask" in inspect.signature(layer.call).parameters
-    masked = _has_had_a_mask(layer) or (takes_mask and stock_moments.gets_mask(layer))
+    masked = _has_had_a_mask(layer) or (takes_mask and private_stock_norms.gets_mask(layer))
     if masked and ignores_masks(layer):
         raise ValueError(
             "The layer is given a mask, which Keras 2's fused kernel ignores and our layer does "
@@ -223,8 +225,8 @@ def _check_masks(layer: Layer, new: Layer) -> None:
 
 def _check_positions(layer: Layer) -> None:
     """Keras 2 saves a positional argument under its name in `call`, where group norm differs."""
-    by_position = any(len(step.args) > 1 for step in graphs.calls(layer))
-    if by_position and not KERAS_3 and stock_moments.gets_mask(layer):
+    by_position = any(len(step.args) > 1 for step in private_graphs.calls(layer))
+    if by_position and not KERAS_3 and private_stock_norms.gets_mask(layer):
         raise ValueError(
             "The layer has a mask, and a functional model passes it `training` by position. A "
             "saved or cloned group norm would take that for the mask. Pass `training` and `mask` "
@@ -236,7 +238,7 @@ def _check_swap(layer: Layer) -> None:
     ours = isinstance(layer, GroupNormalization)
     masks = [
         mask
-        for node in graphs.calls(layer)
+        for node in private_graphs.calls(layer)
         for mask in (node.kwargs.get("mask"), *node.args[1:], *map(attached_mask, node.inputs))
     ]
     masked = _has_had_a_mask(layer) or any(mask is not None for mask in masks)
@@ -250,7 +252,7 @@ def _check_swap(layer: Layer) -> None:
             "The layer is not built, and Keras's GroupNormalization needs its number of groups. "
             "Call the model on a batch first."
         )
-    seen = saving.in_a_graph(layer) or getattr(layer, "_has_had_a_mask", None) is not None
+    seen = private_saving.in_a_graph(layer) or getattr(layer, "_has_had_a_mask", None) is not None
     if ours and not (seen or layer._stock_masks):
         raise ValueError(
             "The layer has not been called, so it may yet be given a mask, which Keras's "

@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from tf_syncnorm._compat import in_place
 from tf_syncnorm._compat.models import AnyBatchNorm, Layer
-from tf_syncnorm.model_tools.convert import replacements, subclasses
+from tf_syncnorm.model_tools.convert import private_in_place, replacements, subclasses
 from tf_syncnorm.model_tools.shared import tree
 from tf_syncnorm.model_tools.shared.tree import OURS
 
@@ -41,7 +40,7 @@ def apply(layer: Layer, state: State) -> None:
         # A saved model must open where its backend is not registered, and with `epsilon=0`.
         options = {k: v for k, v in settings.items() if k != "backend"} | {"epsilon": 1.0}
         change = replacements.as_saved(layer, to, options)
-        in_place.prepare(layer, change.new)
+        private_in_place.prepare(layer, change.new)
         change.apply()
     for name, value in settings.items():
         setattr(layer, name, value)

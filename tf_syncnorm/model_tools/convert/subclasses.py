@@ -10,10 +10,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import derived, in_place, keras, toolkit
+from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
+from tf_syncnorm.layers import private_tfmot
 from tf_syncnorm.layers.batch_norm import BatchNormalization
+from tf_syncnorm.model_tools.convert import derived, private_in_place
+from tf_syncnorm.model_tools.profile import private_ops
+from tf_syncnorm.model_tools.shared import private_copies, private_stock_norms
 
 _StockLayer = keras.layers.BatchNormalization
 SETTINGS = ("synchronized", "backend", "replicas_per_group", "frozen_statistics")
@@ -57,7 +61,9 @@ class ConvertedSubclass(derived.Mixin):
         new = BatchNormalization.from_config({"name": layer.name, **saved, "thawed": True})
         _check_names(layer)
         kind = derived.derive(ConvertedSubclass, derived.original_class(layer))
-        in_place.become(layer, new, ["synchronized", *saved], was=_StockLayer, subclass=kind)
+        private_in_place.become(
+            layer, new, ["synchronized", *saved], was=_StockLayer, subclass=kind
+        )
 
 
 class _Beneath(BatchNormalization):
@@ -68,7 +74,7 @@ class _Beneath(BatchNormalization):
         # Many subclasses pass `tf.logical_and(training, self.trainable)`. As a tensor it would
         # put the collectives in a `tf.cond`, where a strategy cannot run them.
         if tf.is_symbolic_tensor(training):
-            known = compat.constant_value(training)
+            known = private_ops.constant_value(training)
             training = training if known is None else bool(known)
         return super().call(inputs, training=training, mask=mask)
 
@@ -95,12 +101,12 @@ def _check_names(layer: Layer) -> None:
     kind, own = derived.original_class(layer), own_names(layer)
     if not issubclass(kind, compat.STOCK_BATCH_NORMS):
         raise _refusal(layer, "is TensorFlow 1's layer, which freezes in another way")
-    if replaced := own & in_place.statistics_methods():
+    if replaced := own & private_stock_norms.statistics_methods():
         raise _refusal(layer, f"does its own statistics in `{min(replaced)}`")
     if not isinstance(layer, BatchNormalization):
         ours = {*dir(BatchNormalization), *SETTINGS, "_identity"} - {*dir(_StockLayer)}
         # Our layer applies only an `activation` that its own constructor was given.
-        ours -= {*toolkit.METHODS, "activation"}
+        ours -= {*private_tfmot.METHODS, "activation"}
         if taken := (own | vars(layer).keys()) & ours - {"synchronized", "supports_jit"}:
             raise _refusal(layer, f"has its own `{min(taken)}`, a name that our layer needs")
 
@@ -140,7 +146,9 @@ def _trace(layer: Layer) -> tuple[tf.Graph, bool]:
             calls.append(training)
             return inputs
 
-    twin = in_place.trainable_twin(layer, type("Twin", (derived.original_class(layer), Hollow), {}))
+    twin = private_copies.trainable_twin(
+        layer, type("Twin", (derived.original_class(layer), Hollow), {})
+    )
     shape = [_SAMPLES, *(size or 8 for size in compat.built_shape(layer)[1:])]
     function = tf.function(lambda x: twin(x, training=True))
     graph = function.get_concrete_function(tf.TensorSpec(shape, layer.compute_dtype)).graph
@@ -151,7 +159,7 @@ def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:
     for op in graph.get_operations():
         for attribute in ("f", "body", "then_branch", "else_branch"):
             if attribute in op.node_def.attr:
-                yield from _operations(compat.subgraph(op, attribute))
+                yield from _operations(private_ops.subgraph(op, attribute))
         yield op
 
 

@@ -6,11 +6,10 @@ from collections import defaultdict
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import graphs, twins
 from tf_syncnorm._compat.models import Layer, is_stock, strategy_of
 from tf_syncnorm.model_tools.fuse import rebuild, units
 from tf_syncnorm.model_tools.fuse.units import Unit
-from tf_syncnorm.model_tools.shared import masks, rewiring, tree
+from tf_syncnorm.model_tools.shared import masks, private_copies, private_graphs, rewiring, tree
 from tf_syncnorm.model_tools.shared.tree import OURS
 
 # A subclass with one of these would compute or train differently as a plain model.
@@ -88,9 +87,9 @@ def _obstacle(model: Layer, nested: bool) -> str | None:
         return why
     if nested and not is_stock(type(model)):
         return "is a subclass, whose name is a key in weights files"
-    if name := graphs.key_attribute(model):
+    if name := private_graphs.key_attribute(model):
         return f"holds layers in `{name}`, which Keras 2 makes a key in weights files"
-    if graphs.has_extras(model):
+    if private_graphs.has_extras(model):
         return "has weights, losses or metrics outside its layers"
     return None
 
@@ -125,7 +124,7 @@ class _Fusion:
     def _fuse(self, model: Layer) -> Layer | None:
         nested = {layer: fused for layer in model.layers if (fused := self.of(layer))}
         if chosen := self._units(model):
-            made = {norm: twins.make(norm) for norm in chosen}
+            made = {norm: private_copies.make(norm) for norm in chosen}
             for norm, twin in made.items():
                 twin._set_activation(units.activation(chosen[norm][0]))
             calls = [unit for own in chosen.values() for unit in own]
@@ -135,8 +134,8 @@ class _Fusion:
         return rebuild.rebuild(model, [], nested) if nested else None
 
     def _units(self, model: Layer) -> dict[Layer, list[Unit]]:
-        nodes, order = graphs.nodes(model), rebuild.stateful(model.layers)
-        outputs = graphs.flatten(graphs.ends(model)[1])
+        nodes, order = private_graphs.nodes(model), rebuild.stateful(model.layers)
+        outputs = private_graphs.flatten(private_graphs.ends(model)[1])
         found = units.find(nodes, outputs, self._norms, self._masked)
         # Of two norms that feed one addition, only the later one can keep its place.
         claimed, chosen = set(), {}

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tf_syncnorm._compat import graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import keras
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.model_tools.fuse.units import Unit
-from tf_syncnorm.model_tools.shared import rewiring
+from tf_syncnorm.model_tools.shared import private_graphs, rewiring
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 
 
 def stateful(layers: Sequence[Any]) -> list[Layer]:
@@ -36,7 +36,7 @@ def rebuild(model: Layer, units: Sequence[Unit], new: Mapping[Layer, Layer]) -> 
     nodes = _with_output_names(model, _fused_nodes(model, units), units)
     if isinstance(model, keras.Sequential):
         layers = [new.get(node.layer, node.layer) for node in nodes]
-        built = graphs.sequential_like(model, layers, model.name)
+        built = private_graphs.sequential_like(model, layers, model.name)
     else:
         if (delays := _delays(model, nodes)) is None:
             return None
@@ -47,7 +47,7 @@ def rebuild(model: Layer, units: Sequence[Unit], new: Mapping[Layer, Layer]) -> 
 
 def _fused_nodes(model: Layer, units: Sequence[Unit]) -> list[Node]:
     """Each unit takes the place of its last node, by which time its shortcut is ready."""
-    nodes = {id(node.outputs[0]): node for node in graphs.nodes(model)}
+    nodes = {id(node.outputs[0]): node for node in private_graphs.nodes(model)}
     for unit in units:
         fused = unit.norm._replace(outputs=unit.last.outputs)
         if unit.add:
@@ -77,7 +77,7 @@ def _with_output_names(model: Layer, nodes: list[Node], units: Sequence[Unit]) -
         if id(y) in outputs and (layer := lost.get(id(y))):
             between = object()
             named.append(node._replace(outputs=[between]))
-            stand_in = graphs.identity(layer.name, y.dtype)
+            stand_in = private_graphs.identity(layer.name, y.dtype)
             named.append(Node(stand_in, (between,), {}, [between], [y]))
         else:
             named.append(node)
@@ -89,7 +89,9 @@ def _delays(model: Layer, nodes: Sequence[Node]) -> Counter[Layer] | None:
     wanted, delays = stateful(model.layers), Counter[Layer]()
     counted = set(wanted)
     for _ in range(2 * len(nodes)):
-        order = [x for x in graphs.layer_order(nodes, model.outputs, delays) if x in counted]
+        order = [
+            x for x in private_graphs.layer_order(nodes, model.outputs, delays) if x in counted
+        ]
         if order == wanted:
             return delays
         pairs = zip(reversed(order), reversed(wanted), strict=True)
@@ -105,7 +107,7 @@ def _functional(
 
     def padded(node: Node, y: Any) -> Any:
         for _ in range(delays[node.layer]):
-            y = graphs.identity(next(names), y.dtype)(y)
+            y = private_graphs.identity(next(names), y.dtype)(y)
         return y
 
     def call(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from tf_syncnorm._compat import graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import keras
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.epilogue import ACTIVATION_LAYERS, activation_of
-from tf_syncnorm.model_tools.shared import masks, rewiring
+from tf_syncnorm.model_tools.shared import masks, private_graphs, rewiring
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 
 
 class Unit(NamedTuple):
@@ -76,7 +76,7 @@ def activation(unit: Unit) -> Any:
 
 
 def _can_add(norm: Node, add: Node, masked: set[int]) -> bool:
-    if not (type(add.layer) is keras.layers.Add or graphs.is_plus(add.layer)):
+    if not (type(add.layer) is keras.layers.Add or private_graphs.is_plus(add.layer)):
         return False
     (y,) = norm.outputs
     return (
@@ -105,6 +105,6 @@ def _can_follow(norm: Node, node: Node) -> bool:
     return (
         activation_of(norm.layer) is None
         and all(getattr(n.layer, "activity_regularizer", None) is None for n in (norm, node))
-        and (graphs.is_plus(node.layer) or node.layer.compute_dtype == dtype)
+        and (private_graphs.is_plus(node.layer) or node.layer.compute_dtype == dtype)
         and node.outputs[0].dtype == dtype
     )

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, fitting, keras, trainer
+from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.models import is_stock
-from tf_syncnorm.backends.strategy import spans_processes
-from tf_syncnorm.model_tools.prepare import chief
+from tf_syncnorm._compat.optimizers import optimizers as optimizers_of
+from tf_syncnorm.backends.strategy.devices import spans_processes
+from tf_syncnorm.model_tools.prepare import chief, private_trainer
 
 _MIRRORED = (
     tf.distribute.MirroredStrategy,
@@ -46,7 +47,7 @@ def prepare(model: Any) -> Any:
         return model
     workers = spans_processes(model.distribute_strategy)
     if KERAS_3:
-        trainer.mend(model, workers)
+        private_trainer.mend(model, workers)
     elif all(map(is_stock, (model.train_step, model.test_step))):
         # Each worker's metrics cover the whole batch, and Keras 2 would add them up in step logs.
         model.distribute_reduction_method = "first"
@@ -72,14 +73,14 @@ def fault(model: Any) -> str | None:
         return None
     if spans_processes(model.distribute_strategy):
         return "Keras 3's `fit` and `evaluate` fail on several workers"
-    optimizers = fitting.optimizers(model)
+    optimizers = optimizers_of(model)
     if any(optimizer.gradient_accumulation_steps for optimizer in optimizers):
         return "Keras 3's `gradient_accumulation_steps` fails on several replicas"
-    if any(map(trainer.clips, optimizers)):
+    if any(map(private_trainer.clips, optimizers)):
         return "Keras 3 clips each replica's part of the gradient, and not their sum"
     if any(isinstance(own, keras.mixed_precision.LossScaleOptimizer) for own in optimizers):
         return "Keras 3's loss scaling sees an overflow only if it is on the first replica"
-    if trainer.miscounts(model):
+    if private_trainer.miscounts(model):
         return f"Keras {keras.version()} reports a wrong loss and wrong metrics on several replicas"
     return None
 

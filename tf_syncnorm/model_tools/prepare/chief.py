@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import fitting, keras
+from tf_syncnorm._compat import keras
 from tf_syncnorm._compat.weights import copies, plain_variable
 from tf_syncnorm.backends.identity import digest
-from tf_syncnorm.model_tools.prepare import feeding
-from tf_syncnorm.model_tools.shared import order
+from tf_syncnorm.model_tools.prepare import feeding, private_fit
+from tf_syncnorm.model_tools.shared import order, private_fitting
 from tf_syncnorm.model_tools.shared.job import Job
 
 # The most 8-byte words in one message.
@@ -32,7 +32,7 @@ def fit(model: Any, own_fit: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     first, seed = _broadcast(job, [epoch, feeding.propose_seed(model)]).tolist()
     if first != epoch:
         options["initial_epoch"] = first
-    fitting.forget_resuming(model)
+    private_fit.forget_resuming(model)
 
     given: Any = options.get("callbacks")
     listed = isinstance(given, keras.callbacks.CallbackList)
@@ -45,7 +45,7 @@ def fit(model: Any, own_fit: Callable[..., Any], *args: Any, **kwargs: Any) -> A
             _Build(model),
         ]
         for callback in own:
-            if 0 in job.ranks or not isinstance(callback, fitting.CHECKPOINTS_EVERYWHERE):
+            if 0 in job.ranks or not isinstance(callback, private_fit.CHECKPOINTS_EVERYWHERE):
                 callbacks.append(callback)
             if isinstance(callback, keras.callbacks.BackupAndRestore):
                 callbacks.append(_Build(model))
@@ -61,14 +61,14 @@ def fit(model: Any, own_fit: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def evaluate(model: Any, own_evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `own_evaluate`, the model's usual `evaluate`."""
-    if not fitting.is_validation(kwargs):
+    if not private_fit.is_validation(kwargs):
         order.require(model.distribute_strategy, args[0] if args else kwargs.get("x"), "x")
     return own_evaluate(*args, **kwargs)
 
 
 def _discard_logs(callback: Any, undo: contextlib.ExitStack) -> None:
     """The callback still runs, since a subclass may call `predict`, which needs every worker."""
-    for kind, path in fitting.LOGS_EVERYWHERE.items():
+    for kind, path in private_fit.LOGS_EVERYWHERE.items():
         if isinstance(callback, kind):
             folder = undo.enter_context(tempfile.TemporaryDirectory())
             undo.callback(setattr, callback, path, getattr(callback, path))
@@ -82,15 +82,15 @@ def _positional(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-class _Build(fitting.QuietCallback):
+class _Build(private_fitting.QuietCallback):
     """Workers must create a variable together, and one that has a backup would do so alone."""
 
     def on_train_begin(self, logs: Any = None) -> None:
         with self.model.distribute_strategy.scope():
-            fitting.create_variables(self.model)
+            private_fit.create_variables(self.model)
 
 
-class _Follow(fitting.QuietCallback):
+class _Follow(private_fitting.QuietCallback):
     """It comes after every callback that may restore something."""
 
     def __init__(self, model: Any, job: Job) -> None:
@@ -99,7 +99,9 @@ class _Follow(fitting.QuietCallback):
         self.copied: int | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        fitting.resume_at(self.model, _broadcast(self.job, fitting.resumes_at(self.model)).tolist())
+        private_fit.resume_at(
+            self.model, _broadcast(self.job, private_fit.resumes_at(self.model)).tolist()
+        )
         state = _state(self.model)
         _copy(self.job, self.model, state)
         self.copied = len(state)
@@ -120,7 +122,7 @@ def _state(model: Any) -> list[tuple[tf.Variable, ...]]:
     """This process's copies of each variable. Every epoch resets the metrics, which are sums."""
     return [
         own
-        for variable in fitting.variables(model)
+        for variable in private_fitting.variables(model)
         if (own := copies(variable))
         and own[0].dtype != tf.string
         and plain_variable(variable).aggregation != tf.VariableAggregation.SUM

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, datasets, keras
-from tf_syncnorm.model_tools.shared import batches, order
+from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm.model_tools.shared import batches, order, private_datasets
 
 _fits: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
@@ -20,7 +20,7 @@ def propose_seed(model: Any) -> int:
 
     Each `fit` of a model gets another seed, or a loop of one-epoch fits would repeat one order.
     """
-    seed, earlier = datasets.global_seed(), _fits.get(model, 0)
+    seed, earlier = private_datasets.global_seed(), _fits.get(model, 0)
     _fits[model] = earlier + 1
     return random.getrandbits(31) if seed is None else seed + earlier
 
@@ -46,7 +46,7 @@ def in_one_order(model: Any, options: dict[str, Any], seed: int) -> Iterator[Non
             x.arrange(bool(options.get("shuffle", True)), count)
             options["shuffle"] = False
         # Keras 2 shuffles arrays with TensorFlow's global seed, or else by chance.
-        with datasets.seeded(seed) if batches.is_arrays(x) else contextlib.nullcontext():
+        with private_datasets.seeded(seed) if batches.is_arrays(x) else contextlib.nullcontext():
             yield
 
 

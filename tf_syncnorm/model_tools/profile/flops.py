@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import models as compat
+from tf_syncnorm.model_tools.profile import private_ops
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
@@ -17,7 +17,7 @@ def multiply_adds(results: list[tf.Tensor]) -> Iterator[tuple[str, float]]:
     """
     for op in _needed(results):
         if op.type in ("While", "StatelessWhile"):
-            turns = compat.constant_value(op.inputs[1])
+            turns = private_ops.constant_value(op.inputs[1])
             inner = _inside(op, "body", math.nan if turns is None or turns < 0 else int(turns))
         elif op.type in ("If", "StatelessIf"):
             branches = (_inside(op, "then_branch"), _inside(op, "else_branch"))
@@ -39,7 +39,7 @@ def _needed(results: list[tf.Tensor]) -> set[tf.Operation]:
 
 
 def _inside(op: tf.Operation, attribute: str, times: float = 1) -> list[tuple[str, float]]:
-    counts = multiply_adds(compat.subgraph(op, attribute).outputs)
+    counts = multiply_adds(private_ops.subgraph(op, attribute).outputs)
     return [(f"{op.name}/{name}", times * count) for name, count in counts]
 
 

@@ -12,14 +12,14 @@ from tf_syncnorm import backends
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.gradients import attach
-from tf_syncnorm._compat.inlining import inlined_functions
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import ordinary, passes
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.shards import Call, Shard, sync_settings
 from tf_syncnorm.model_tools.profile import flops, sharing
-from tf_syncnorm.model_tools.shared import probing
+from tf_syncnorm.model_tools.shared import private_calls, probing
+from tf_syncnorm.model_tools.shared.private_inlining import inlined_functions
 
 _NORMS = (compat.AnyBatchNorm, keras.layers.GroupNormalization, keras.layers.LayerNormalization)
 
@@ -37,7 +37,7 @@ class Trace:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(probing.already_built(model))
-            specs = compat.input_specs(model)
+            specs = private_calls.input_specs(model)
             if specs is None:
                 raise ValueError(
                     f"The input of '{model.name}' is not known. Profile `keras.Model(x, "
@@ -45,7 +45,7 @@ class Trace:
                 )
             self.samples = next(iter(tf.nest.flatten(specs)[0].shape), None) or 1
             specs = tf.nest.map_structure(self._with_batch, specs)
-            stack.callback(compat.clear_losses, model)
+            stack.callback(private_calls.clear_losses, model)
             for layer in layers:
                 if isinstance(layer, compat.AnyBatchNorm):
                     probe = probing.instead_of_training(layer, self._normalize, self._together)

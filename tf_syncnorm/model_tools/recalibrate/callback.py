@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_syncnorm._compat import fitting, keras
+from tf_syncnorm._compat import keras
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.model_tools.recalibrate import (
     Patterns,
@@ -15,9 +15,10 @@ from tf_syncnorm.model_tools.recalibrate import (
     check_order,
     check_verbose,
     chosen,
+    private_callbacks,
     reached,
 )
-from tf_syncnorm.model_tools.shared import batches, tree, variables
+from tf_syncnorm.model_tools.shared import batches, private_fitting, tree, variables
 from tf_syncnorm.model_tools.shared.forward import Function, check_function
 from tf_syncnorm.model_tools.shared.job import Job
 from tf_syncnorm.model_tools.shared.tally import Tally
@@ -25,7 +26,7 @@ from tf_syncnorm.model_tools.shared.tally import Tally
 _NO_READERS = ("History", "ProgbarLogger", "SwapEMAWeights")
 
 
-class Recalibrate(fitting.QuietCallback):
+class Recalibrate(private_fitting.QuietCallback):
     """Runs `recalibrate` before each validation, and before other callbacks see an epoch's weights.
 
     Its place among the callbacks does not matter. It measures again whenever the weights are
@@ -85,7 +86,7 @@ class Recalibrate(fitting.QuietCallback):
         check_order(self.model, self._source)
         self._tried = False
         # Any other callback may read the weights, or replace them.
-        listed, guarded = fitting.list_that_calls(self), []
+        listed, guarded = private_callbacks.list_that_calls(self), []
         for callback in (c for c in listed.callbacks if c is not self._guard):
             reads = callback is not self and type(callback).__name__ not in _NO_READERS
             guarded += [self._guard, callback] if reads else [callback]

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm._compat import keras
-from tf_syncnorm._compat import models as compat
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import arguments
+from tf_syncnorm.model_tools.shared import private_calls
 from tf_syncnorm.model_tools.shared.job import Job
 
 BATCH_SIZE = 32
@@ -170,7 +170,7 @@ def _share(batch: Any, strategy: tf.distribute.Strategy) -> Any:
 
 
 def _blank(model: Layer, strategy: tf.distribute.Strategy) -> Any:
-    specs = compat.input_specs(model)
+    specs = private_calls.input_specs(model)
     if specs is None or not all(s.shape[1:].is_fully_defined() for s in tf.nest.flatten(specs)):
         return None
     x = tf.nest.map_structure(lambda s: tf.zeros([s.shape[0] or 1, *s.shape[1:]], s.dtype), specs)
@@ -245,7 +245,7 @@ def _inputs_among(model: Layer, data: Any) -> Any:
 
 def _refuse_batches(model: Layer, data: Any) -> None:
     """Keras would take the first of several batches for the input, and drop the others."""
-    specs = compat.input_specs(model)
+    specs = private_calls.input_specs(model)
     if isinstance(data, list) and data and isinstance(data[0], tuple):
         unclear = True
     elif specs is None or not _has_targets(model, data):
@@ -275,7 +275,7 @@ def _lists_targets(model: Layer, batch: list[Any]) -> bool:
 
 
 def _has_targets(model: Layer, data: Any) -> bool:
-    specs = compat.input_specs(model)
+    specs = private_calls.input_specs(model)
     if specs is None:
         return isinstance(data, tuple)
     return len(tf.nest.flatten(data)) > len(tf.nest.flatten(specs))

@@ -9,14 +9,22 @@ import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm import backends
-from tf_syncnorm._compat import fitting, stack, toolkit
 from tf_syncnorm._compat import models as compat
-from tf_syncnorm._compat.inlining import inlined_functions
+from tf_syncnorm._compat import stack
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.core import passes
+from tf_syncnorm.layers import private_tfmot
 from tf_syncnorm.layers.shards import Shard, uses_batch
-from tf_syncnorm.model_tools.shared import batches, probing, tree, variables
+from tf_syncnorm.model_tools.shared import (
+    batches,
+    private_calls,
+    private_fitting,
+    probing,
+    tree,
+    variables,
+)
 from tf_syncnorm.model_tools.shared.job import Job
+from tf_syncnorm.model_tools.shared.private_inlining import inlined_functions
 from tf_syncnorm.model_tools.shared.tally import Tally, pool
 
 # The user's way to run a model on one batch.
@@ -39,7 +47,7 @@ class Forward:
                     f"'{layer.name}' uses `virtual_batch_size`: freeze it, or drop that."
                 )
         self.model, self.found, self.layers = model, found, layers
-        self.function = None if function is None else compat.as_in_fit(function)
+        self.function = None if function is None else private_calls.as_in_fit(function)
         self.strategy = compat.strategy_of(model)
         self.replica = threading.local()
         # A TPU runs nothing eagerly. Nor can it pad a batch whose size is known on only some
@@ -74,11 +82,11 @@ class Forward:
         training = list(filter(uses_batch, self.layers))
         holders = {holder for layer in training for route in self.found[layer] for holder in route}
         # The toolkit's wrappers prune and quantise as in inference. Their norm still trains.
-        holders -= set(filter(toolkit.is_wrapper, holders))
+        holders -= set(filter(private_tfmot.is_wrapper, holders))
         exits.callback(variables.snapshot(variables.untrained(self.found)))
         if self.function:
             exits.enter_context(_not_training(self.model))
-        exits.callback(compat.clear_losses, self.model)
+        exits.callback(private_calls.clear_losses, self.model)
         for layer in training:
             exits.enter_context(probing.instead_of_training(layer, self._normalize))
         for layer in self.found.keys() - holders:
@@ -132,7 +140,7 @@ class Forward:
 
     def shard(self, layer: Layer, inputs: Any, mask: Any, shortcut: Any = None) -> Shard:
         shard = Shard(layer, inputs, mask, shortcut)
-        if not self.replica.counts or compat.only_for_shapes():
+        if not self.replica.counts or private_calls.only_for_shapes():
             shard.hide()
         return shard
 
@@ -153,7 +161,7 @@ class Forward:
 
 
 def check_function(model: Layer, forward: Any) -> None:
-    if forward is None and not compat.has_call(model):
+    if forward is None and not private_calls.has_call(model):
         raise ValueError(
             f"'{model.name}' has no `call`. Pass `forward`, a function that runs its parts on one "
             "batch with `training=True`. Received: forward=None"
@@ -164,7 +172,10 @@ def check_function(model: Layer, forward: Any) -> None:
 
 @contextlib.contextmanager
 def _not_training(model: Layer) -> Iterator[None]:
-    before, restore = variables.checksum(model), variables.snapshot(fitting.variables(model))
+    before, restore = (
+        variables.checksum(model),
+        variables.snapshot(private_fitting.variables(model)),
+    )
     try:
         yield
         if variables.checksum(model) != before:

@@ -5,12 +5,13 @@ Keras 3 shows no mask on a symbolic tensor once it has entered or left a nested 
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import keras, models
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer, children, is_stock
 from tf_syncnorm.layers.parallel import Parallel
 from tf_syncnorm.layers.recompute import Recompute
+from tf_syncnorm.model_tools.shared import private_graphs
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 from tf_syncnorm.model_tools.shared.tree import OURS
 
 
@@ -29,9 +30,9 @@ def reach(node: Node, found: set[int]) -> bool:
 
 def _follow(model: Layer, given: bool, found: set[int]) -> bool:
     """Returns whether an output of `model` may have a mask."""
-    inputs, outputs = map(graphs.flatten, graphs.ends(model))
+    inputs, outputs = map(private_graphs.flatten, private_graphs.ends(model))
     found.update(id(x) for x in inputs if given)
-    for node in graphs.nodes(model):
+    for node in private_graphs.nodes(model):
         gives = may_give(node.layer, reach(node, found), found)
         found.update(id(y) for y in node.outputs if gives or attached_mask(y) is not None)
     return any(id(y) in found for y in outputs)
@@ -41,7 +42,7 @@ def may_give(layer: Layer, reached: bool, found: set[int]) -> bool:
     """Whether an output of `layer` may have a mask. It adds those inside `layer` to `found`."""
     if not isinstance(layer, keras.layers.Layer):
         return False
-    if graphs.has_graph(layer):
+    if models.has_graph(layer):
         return _follow(layer, reached, found)
     inside = False
     for child in children(layer):  # One may hand its mask to the next.

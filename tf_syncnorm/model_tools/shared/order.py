@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import datasets, keras
+from tf_syncnorm._compat import keras
 from tf_syncnorm.backends.identity import digest
-from tf_syncnorm.backends.strategy import spans_processes
-from tf_syncnorm.model_tools.shared import batches
+from tf_syncnorm.backends.strategy.devices import spans_processes
+from tf_syncnorm.model_tools.shared import batches, private_datasets
 from tf_syncnorm.model_tools.shared.job import Job
 
 # How many elements the workers compare, and how many values of each.
@@ -26,7 +26,7 @@ _Policy = tf.data.experimental.AutoShardPolicy
 def fault(strategy: tf.distribute.Strategy, data: Any, argument: str) -> str | None:
     """Why the workers cannot share `data`, and the cure. All must ask, and get the same answer."""
     if isinstance(data, tf.distribute.DistributedDataset):
-        data = datasets.undistributed(data)
+        data = private_datasets.undistributed(data)
     if data is None or strategy.num_replicas_in_sync == 1 or not spans_processes(strategy):
         return None
     cause = _cause(Job(strategy, "strategy", "the comparison of the data"), data)
@@ -49,11 +49,11 @@ def _cause(job: Job, data: Any) -> str | None:
         if policy in (_Policy.OFF, _Policy.HINT):  # The user has said how to shard it.
             return None
         if policy != _Policy.DATA and _is_split_by_files(job.strategy, data):
-            parts = datasets.sources(data)  # TensorFlow takes its files before any shuffle.
+            parts = private_datasets.sources(data)  # TensorFlow takes its files before any shuffle.
         elif cause := _in_pipeline(job, data):
             return cause
         else:
-            parts = datasets.repeatable_parts(data)
+            parts = private_datasets.repeatable_parts(data)
     elif batches.is_arrays(data):
         parts = [batches.samples(data, _ELEMENTS)]
     elif isinstance(data, keras.utils.Sequence):
@@ -77,7 +77,7 @@ def _cause(job: Job, data: Any) -> str | None:
 
 def _is_split_by_files(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> bool:
     """Only a trial can tell. It logs an error if it fails, so the plain cases are spared it."""
-    if not datasets.has_reader(dataset):
+    if not private_datasets.has_reader(dataset):
         return False
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = _Policy.FILE
@@ -90,8 +90,8 @@ def _is_split_by_files(strategy: tf.distribute.Strategy, dataset: tf.data.Datase
 
 def _in_pipeline(job: Job, dataset: tf.data.Dataset) -> str | None:
     """These faults need not show in the first elements."""
-    seeds = datasets.seeds(dataset)
-    own = [digest(repr(seeds)), datasets.UNSEEDED in seeds, datasets.races(dataset)]
+    seeds = private_datasets.seeds(dataset)
+    own = [digest(repr(seeds)), private_datasets.UNSEEDED in seeds, private_datasets.races(dataset)]
     digests, unseeded, races = np.rint(job.gather(own, "seeds")).T
     if unseeded.any() or len(set(digests)) > 1:
         return (

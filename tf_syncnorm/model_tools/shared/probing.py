@@ -9,17 +9,18 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm._compat import models as compat
-from tf_syncnorm._compat import toolkit
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm._compat.tracing import building
+from tf_syncnorm.layers import private_tfmot
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.shards import Call
+from tf_syncnorm.model_tools.shared import private_calls
 
 
 @contextlib.contextmanager
 def around(layer: Layer, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Sends the calls of `layer` to `wrapper(layer, call, *args, **kwargs)`."""
-    state, call = vars(layer), compat.as_in_fit(layer.call)
+    state, call = vars(layer), private_calls.as_in_fit(layer.call)
     own = state.get("call")
 
     @functools.wraps(layer.call, updated=())
@@ -51,7 +52,7 @@ def instead_of_training(
 
     @tf.autograph.experimental.do_not_convert
     def call(self: Layer, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
-        training = toolkit.training_flag(self, training)
+        training = private_tfmot.training_flag(self, training)
         if tf.is_tensor(training):
             training = tf.get_static_value(training) != 0
         if training and self.trainable and not building():
@@ -93,5 +94,5 @@ def as_in_inference(layer: Layer, call: Callable[..., Any], *args: Any, **kwargs
         args = (*args[:at], False, *args[at + 1 :])
     elif "training" in names or "training" in kwargs:
         kwargs["training"] = False
-    with compat.own_training_flag(layer):
+    with private_calls.own_training_flag(layer):
         return call(*args, **kwargs)

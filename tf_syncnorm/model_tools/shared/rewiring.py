@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tf_syncnorm._compat import graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import keras, models
 from tf_syncnorm._compat.models import Layer, is_stock
+from tf_syncnorm.model_tools.shared import private_graphs
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 
 # A subclass with one of these methods would give other outputs as a plain model.
 INFERENCE = ("__call__", "call", "compute_mask", "predict", "predict_step")
@@ -18,7 +19,7 @@ Step = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
 
 def obstacle(model: Layer, methods: Collection[str] = INFERENCE) -> str | None:
     """Why no plain model could stand for `model` in these `methods`, or None."""
-    if not graphs.has_graph(model):
+    if not models.has_graph(model):
         unbuilt = isinstance(model, keras.Sequential)
         return "has no known input" if unbuilt else "calls its layers in its own code"
     own = {name for kind in type(model).__mro__ if not is_stock(kind) for name in vars(kind)}
@@ -52,14 +53,18 @@ def replay(
 
     Later nodes read `onward(node, y)` in place of an output `y`. The model itself returns `y`.
     """
-    values = {id(x): graphs.new_input(x) for x in model.inputs}
+    values = {id(x): private_graphs.new_input(x) for x in model.inputs}
     read = dict(values)
     for node in nodes:
-        args, kwargs = graphs.map_tensors(lambda x: read.get(id(x), x), (node.args, node.kwargs))
-        results = graphs.flatten(step(node, args, kwargs))
+        args, kwargs = private_graphs.map_tensors(
+            lambda x: read.get(id(x), x), (node.args, node.kwargs)
+        )
+        results = private_graphs.flatten(step(node, args, kwargs))
         for old, y in zip(node.outputs, results, strict=True):
             values[id(old)], read[id(old)] = y, onward(node, y)
-    inputs, outputs = graphs.map_tensors(lambda x: values[id(x)], graphs.ends(model))
+    inputs, outputs = private_graphs.map_tensors(
+        lambda x: values[id(x)], private_graphs.ends(model)
+    )
     new = keras.Model(inputs, outputs, name=name)
-    graphs.copy_settings(model, new)
+    private_graphs.copy_settings(model, new)
     return new

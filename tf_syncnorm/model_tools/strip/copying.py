@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat import graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import keras, models
 from tf_syncnorm._compat.models import Layer, descendants, is_stock
-from tf_syncnorm.model_tools.shared import rewiring, tree
+from tf_syncnorm.model_tools.shared import private_graphs, rewiring, tree
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 
 # `apply(layer, *args, **kwargs)` adds a call of a new layer to the model that is being built.
 Apply = Callable[..., Any]
@@ -27,8 +27,8 @@ class Copying:
         # An output has the name of its layer, so the last layer that replaces it needs that name.
         self.final = {
             node.layer
-            for model in filter(graphs.has_graph, found)
-            for node in graphs.nodes(model)
+            for model in filter(models.has_graph, found)
+            for node in private_graphs.nodes(model)
             if any(y is output for y in node.outputs for output in model.outputs)
         }
         self.fills: list[Callable[[], None]] = []  # A layer has no weights until it is called.
@@ -61,13 +61,13 @@ class Copying:
     def with_mask(self, apply: Apply, y: Any, mask: Any) -> Any:
         """Of Keras's own layers, only a model attaches a given mask and leaves the values alone."""
         x = keras.Input(y.shape[1:], dtype=y.dtype)
-        same = graphs.identity(self.fresh("masked"), y.dtype)(x)
+        same = private_graphs.identity(self.fresh("masked"), y.dtype)(x)
         model = keras.Model(x, same, name=self.fresh("keep_mask"))
         model.supports_masking = True  # Or Keras 3 would warn, wrongly, that the mask is lost.
         return apply(model, y, mask=mask)
 
     def _model(self, model: Layer, name: str) -> Layer:
-        nodes, outputs = graphs.nodes(model), set(map(id, model.outputs))
+        nodes, outputs = private_graphs.nodes(model), set(map(id, model.outputs))
         stand_ins: dict[str, Layer] = {}
 
         def step(apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -76,13 +76,16 @@ class Copying:
 
             def noting(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
                 ys = apply(layer, *args, **kwargs)
-                sources.update((id(y), layer.name) for y in graphs.flatten(ys))
+                sources.update((id(y), layer.name) for y in private_graphs.flatten(ys))
                 return ys
 
-            ys, kept = graphs.flatten(self.step(noting, node, args, kwargs)), node.layer.name
+            ys, kept = (
+                private_graphs.flatten(self.step(noting, node, args, kwargs)),
+                node.layer.name,
+            )
             for at, y in enumerate(node.outputs):
                 if id(y) in outputs and sources.get(id(ys[at])) != kept:
-                    same = stand_ins.setdefault(kept, graphs.identity(kept, y.dtype))
+                    same = stand_ins.setdefault(kept, private_graphs.identity(kept, y.dtype))
                     ys[at] = apply(same, ys[at])
             return ys
 
@@ -95,7 +98,7 @@ class Copying:
 
             for node in nodes:
                 step(append, node, node.args, node.kwargs)
-            return graphs.sequential_like(model, layers, name)
+            return private_graphs.sequential_like(model, layers, name)
         return rewiring.replay(model, nodes, name, lambda *call: step(_call, *call))
 
     def _layer(self, layer: Layer, name: str) -> Layer:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tf_syncnorm._compat import graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import keras, models
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import STOCK_BATCH_NORMS, Layer
 from tf_syncnorm.layers.inputs import channel_axes
-from tf_syncnorm.model_tools.shared import rewiring, tree
+from tf_syncnorm.model_tools.shared import private_graphs, rewiring, tree
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 from tf_syncnorm.model_tools.strip import refusals
 from tf_syncnorm.model_tools.strip.copying import Apply, Copying, remade
 
@@ -34,8 +34,8 @@ class Folding(Copying):
         pinned = refusals.pinned(self.model)
         self._before: dict[int, Node] = {}  # For the output of a norm, the node that takes it in.
         self._calls, self._pairs = Counter[Layer](), Counter[tuple[Layer, Layer]]()
-        for model in filter(graphs.has_graph, found):
-            nodes = graphs.nodes(model)
+        for model in filter(models.has_graph, found):
+            nodes = private_graphs.nodes(model)
             self._calls.update(node.layer for node in nodes)
             only_reader = rewiring.only_readers(nodes, model.outputs)
             for node in nodes:
@@ -51,7 +51,7 @@ class Folding(Copying):
 
     def step(self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if id(node.outputs[0]) in self._folded:
-            return graphs.flatten((args, kwargs))[0]  # It is called where its norm was.
+            return private_graphs.flatten((args, kwargs))[0]  # It is called where its norm was.
         if not (before := self._before.get(id(node.outputs[0]))):
             return super().step(apply, node, args, kwargs)
         y = apply(self._joined(before.layer, node.layer), args[0])

@@ -6,16 +6,16 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from tf_syncnorm._compat import KERAS_3, graphs, keras
+from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.masks import attached_mask
-from tf_syncnorm._compat.models import Layer, descendants, is_stock
+from tf_syncnorm._compat.models import Layer, descendants, has_graph, is_stock
 from tf_syncnorm._compat.stock import TOO_NARROW, ignores_masks
 from tf_syncnorm.layers.epilogue import activation_of
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.parallel import Parallel
 from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.layers.shards import Call, uses_batch
-from tf_syncnorm.model_tools.shared import rewiring, tree
+from tf_syncnorm.model_tools.shared import private_graphs, rewiring, tree
 from tf_syncnorm.model_tools.shared.tree import OURS
 from tf_syncnorm.model_tools.strip.copying import is_ours
 
@@ -70,8 +70,8 @@ def _calls_us(layer: Layer) -> bool:
 def pinned(model: Layer) -> set[Layer]:
     """The layers that a graph may call with `training=True`, and so even at inference."""
     found: set[Layer] = set()
-    models = filter(graphs.has_graph, (model, *descendants(model)))
-    for node in (node for own in models for node in graphs.nodes(own)):
+    models = filter(has_graph, (model, *descendants(model)))
+    for node in (node for own in models for node in private_graphs.nodes(own)):
         if isinstance(node.layer, keras.layers.Layer):
             names = inspect.signature(node.layer.call).parameters
             flag = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("training")
@@ -96,7 +96,7 @@ def of_call(call: Call, masked: bool, is_pinned: bool) -> str | None:
     """Why Keras's layers would not give what this call on one map gives."""
     layer, x, mask, shortcut = call
     mask = attached_mask(x) if mask is None else mask
-    if graphs.is_ragged(x):
+    if private_graphs.is_ragged(x):
         return "Its input is ragged, which Keras's layer does not take. Pad it, and pass a mask."
     if not masked:
         return None

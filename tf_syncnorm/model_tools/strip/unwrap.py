@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, graphs, keras
-from tf_syncnorm._compat.graphs import Node
+from tf_syncnorm._compat import KERAS_3, keras, models
 from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import lists
@@ -16,7 +15,8 @@ from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.parallel import Parallel, options_for
 from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.layers.shards import Call
-from tf_syncnorm.model_tools.shared import masks, rewiring, tree
+from tf_syncnorm.model_tools.shared import masks, private_graphs, rewiring, tree
+from tf_syncnorm.model_tools.shared.private_graphs import Node
 from tf_syncnorm.model_tools.shared.tree import OURS
 from tf_syncnorm.model_tools.strip import norms, refusals
 from tf_syncnorm.model_tools.strip.copying import Apply, Copying
@@ -34,9 +34,12 @@ class Unwrapping(Copying):
         return super().run()
 
     def step(self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        old, new = graphs.flatten((node.args, node.kwargs)), graphs.flatten((args, kwargs))
+        old, new = (
+            private_graphs.flatten((node.args, node.kwargs)),
+            private_graphs.flatten((args, kwargs)),
+        )
         self._masked |= {id(x) for was, x in zip(old, new, strict=True) if id(was) in self._masked}
-        if node.layer.name.startswith(rewiring.PADDING) and graphs.is_identity(node.layer):
+        if node.layer.name.startswith(rewiring.PADDING) and private_graphs.is_identity(node.layer):
             return args[0]
         return self._call(apply, node.layer, args, kwargs, moved=False)
 
@@ -48,7 +51,7 @@ class Unwrapping(Copying):
             return self._call(apply, layer.block, args, kwargs, moved=True)
         if type(layer) is Parallel:
             return self._parallel(apply, layer, **_by_name(layer, args, kwargs))
-        if type(layer) is keras.Sequential and not graphs.has_graph(layer):
+        if type(layer) is keras.Sequential and not models.has_graph(layer):
             given = _by_name(layer, args, kwargs)
             x, mask = given["inputs"], given.get("mask")
             for inner in layer.layers:
@@ -56,7 +59,7 @@ class Unwrapping(Copying):
                 reached = self._may_have_mask(x, mask)
                 x, mask = self._call(apply, inner, [x], options, moved=True), None
                 if masks.may_give(inner, reached, self._masked):
-                    self._masked |= set(map(id, graphs.flatten(x)))
+                    self._masked |= set(map(id, private_graphs.flatten(x)))
             return x
         taken = moved and self.names[layer.name] > 1 and layer not in self.copies
         name = self.fresh(layer.name) if taken else layer.name
@@ -107,7 +110,7 @@ class Unwrapping(Copying):
         if activates:
             last = layer.name if final else self.fresh(f"{name}_activation")
             self._activations[layer] = norms.activation_layer(layer, last)
-        calls = (_by_name(layer, call.args, call.kwargs) for call in graphs.calls(layer))
+        calls = (_by_name(layer, call.args, call.kwargs) for call in private_graphs.calls(layer))
         adds = layer._has_had_a_shortcut or any("shortcut" in call for call in calls)
         if final and (activates or adds or norms.needs_float32(layer)):
             name = self.fresh(f"{name}_norm")
@@ -125,7 +128,9 @@ class Unwrapping(Copying):
         else:
             y = apply(new, x, **options, **({} if training is None else {"training": training}))
         if norms.needs_float32(layer):  # A layer casts its input to its own dtype.
-            y = apply(graphs.identity(self.fresh(f"{layer.name}_cast"), layer.compute_dtype), y)
+            y = apply(
+                private_graphs.identity(self.fresh(f"{layer.name}_cast"), layer.compute_dtype), y
+            )
         if shortcut is not None:
             y = self._add(apply, call, y, masked)
         if layer in self._activations:
@@ -150,7 +155,9 @@ class Unwrapping(Copying):
         return y
 
     def _may_have_mask(self, inputs: Any, mask: Any = None) -> bool:
-        return lists.has_mask(mask) or any(id(x) in self._masked for x in graphs.flatten(inputs))
+        return lists.has_mask(mask) or any(
+            id(x) in self._masked for x in private_graphs.flatten(inputs)
+        )
 
 
 def _by_name(layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

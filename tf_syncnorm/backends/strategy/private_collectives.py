@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import ordering, private, tracing
+from tf_syncnorm._compat import effects, private
+from tf_syncnorm.backends import private_ordering
+from tf_syncnorm.backends.private_captures import at_call, drawn_so_far
 
 Key: TypeAlias = int | tf.Tensor
 
@@ -20,13 +22,6 @@ def available(context: Any) -> bool:
         return all(map(callable, (own._next_instance_key, own._get_ordering_token, own.all_reduce)))
     except AttributeError:
         return False
-
-
-def worker_addresses(strategy: Any) -> list[str]:
-    """In the order of their replicas. The public resolver would ask its source again."""
-    cluster = strategy.extended._cluster_spec
-    kinds = (kind for kind in ("chief", "worker") if kind in cluster.jobs)
-    return [address for kind in kinds for address in cluster.job_tasks(kind)]
 
 
 def kept_key(context: Any) -> tf.Tensor:
@@ -46,22 +41,6 @@ def kept_key(context: Any) -> tf.Tensor:
         return drawn.key
 
     return at_call(key, tf.int32)
-
-
-def at_call(scalar: Callable[[], tf.Tensor], dtype: tf.DType, shared_by: Any = None) -> tf.Tensor:
-    """What `scalar()` gives at each call of the outermost function: once for each `shared_by`."""
-    with _function_graph().as_default() as graph:
-        return graph.capture_call_time_value(scalar, tf.TensorSpec([], dtype), shared_by)
-
-
-def can_take_at_call() -> bool:
-    """A tape would hand the gradient of a function the wrong arguments if it took such a value."""
-    return not _function_graph().name.startswith("__backward_")
-
-
-def drawn_so_far() -> int:
-    """How many keys, and other values of `at_call`, the function that is being traced takes."""
-    return len(_function_graph().deferred_internal_captures)
 
 
 def next_key(context: Any) -> tf.Tensor:
@@ -127,7 +106,7 @@ def all_sum_aside(context: Any, tensor: tf.Tensor) -> tf.Tensor:
     if launcher._options.implementation.name == "NCCL":
         return all_sum(context, tensor, next_key(context))
     # With no token at all, a function would make each replica wait for the one before it.
-    with tf.name_scope(ordering.ASIDE):
+    with tf.name_scope(private_ordering.ASIDE):
         return all_sum(context, tensor, next_key(context), zeros(1, launcher._device))
 
 
@@ -154,15 +133,8 @@ def apart(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
 def zeros(size: int, device: str) -> tf.Tensor:
     """The handle of a float64 variable that no strategy, layer or `tf.function` knows of."""
-    with tracing.outside_everything(), tf.device(device):
+    with effects.outside_everything(), tf.device(device):
         return private.ResourceVariable(tf.zeros(size, tf.float64), False).handle
-
-
-def _function_graph() -> Any:
-    graph = tf.compat.v1.get_default_graph()
-    while graph.is_control_flow_graph:
-        graph = graph.outer_graph
-    return graph
 
 
 def _with_key(launcher: Any, key: Key, token: tf.Tensor | None = None) -> Any:

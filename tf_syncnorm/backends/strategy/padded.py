@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives, ordering
-from tf_syncnorm.backends import notes
+from tf_syncnorm.backends import private_captures, private_ordering
+from tf_syncnorm.backends.strategy import key_records, private_collectives
 
 _LEAST = 2**13  # The forward message of 2,048 channels fits.
 _CLAIMS = 2 + 3  # To a length, and to a key.
@@ -21,7 +21,7 @@ _CLAIMS = 2 + 3  # To a length, and to a key.
 def all_sum_eagerly(context: tf.distribute.ReplicaContext, sealed: tf.Tensor) -> tf.Tensor:
     """No error can cancel an eager collective, so its key is fixed. TensorFlow's are positive."""
     room = _room(sealed)
-    send = functools.partial(collectives.all_sum_eagerly, context, key=-room)
+    send = functools.partial(private_collectives.all_sum_eagerly, context, key=-room)
     return _exchange(send, sealed, room, 0.0, context.num_replicas_in_sync)[0]
 
 
@@ -41,26 +41,30 @@ class InnerSum:
         if not self._arguments:
             self._room = _room(sealed)
             # The new key of the latest call, and the kept key, which is 0 while a message is out.
-            note = notes.handle(context := self._context, self._room)
-            new_key = collectives.at_call(
-                lambda: collectives.next_key(context), tf.int32, f"key_{id(note)}"
+            note = key_records.handle(context := self._context, self._room)
+            new_key = private_captures.at_call(
+                lambda: private_collectives.next_key(context), tf.int32, f"key_{id(note)}"
             )
-            self._arguments[0] = [new_key, note, collectives.token(context)]
-        arguments = self._arguments[order + 1] = collectives.for_gradients(*self._arguments[order])
-        return lambda own: ordering.ordered(lambda: collectives.apart(self._send)(own, *arguments))
+            self._arguments[0] = [new_key, note, private_collectives.token(context)]
+        arguments = self._arguments[order + 1] = private_collectives.for_gradients(
+            *self._arguments[order]
+        )
+        return lambda own: private_ordering.ordered(
+            lambda: private_collectives.apart(self._send)(own, *arguments)
+        )
 
     def _send(self, sealed: tf.Tensor, new_key: tf.Tensor, note: Any, token: Any) -> tf.Tensor:
         with tf.device("CPU:0"):
-            last, kept = notes.read(note)
+            last, kept = key_records.read(note)
             new = tf.cast(new_key, tf.float64)
-            with tf.control_dependencies([notes.write(note, new, 0 * kept)]):
+            with tf.control_dependencies([key_records.write(note, new, 0 * kept)]):
                 key = tf.cast(tf.where(last == new, kept, new), tf.int32)
-        send = functools.partial(collectives.all_sum, self._context, key=key, token=token)
+        send = functools.partial(private_collectives.all_sum, self._context, key=key, token=token)
         total, agreed = _exchange(
             send, sealed, self._room, kept, self._context.num_replicas_in_sync
         )
         with tf.device("CPU:0"):
-            notes.write(note, new, tf.where(agreed & (kept > 0), kept, new))
+            key_records.write(note, new, tf.where(agreed & (kept > 0), kept, new))
         return total
 
 
@@ -69,13 +73,16 @@ def _exchange(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The total, and whether all replicas named `key`."""
     length = sealed.shape[0]
-    to_length, to_key = notes.claim(length), notes.claim(key // notes.DIGIT, key % notes.DIGIT)
+    to_length, to_key = (
+        key_records.claim(length),
+        key_records.claim(key // key_records.DIGIT, key % key_records.DIGIT),
+    )
     padding = tf.zeros(room - _CLAIMS - length, tf.float64)
     total = send(tf.concat([tf.cast(sealed, tf.float64), padding, to_length, to_key], 0))
-    alike = notes.all_made(to_length, total[-_CLAIMS:-3], replicas)
+    alike = key_records.all_made(to_length, total[-_CLAIMS:-3], replicas)
     # If the lengths differ, the total has no senders, which fails the check of its header.
     own = total[:length] * tf.cast(alike, tf.float64)
-    return tf.cast(own, sealed.dtype), alike & notes.all_made(to_key, total[-3:], replicas)
+    return tf.cast(own, sealed.dtype), alike & key_records.all_made(to_key, total[-3:], replicas)
 
 
 def _room(sealed: tf.Tensor) -> int:

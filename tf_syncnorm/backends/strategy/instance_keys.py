@@ -18,8 +18,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives, replica_threads
-from tf_syncnorm.backends import notes
+from tf_syncnorm.backends import private_captures, private_threads
+from tf_syncnorm.backends.strategy import key_records, private_collectives
 from tf_syncnorm.core import headers
 
 # Returns the total of a message, for which it may use the all-reduce that it is given.
@@ -36,11 +36,11 @@ def all_sum(
 ) -> tf.Tensor:
     """The total of a message in the replica's own graph, `among` a run of so many replicas."""
     if not (hasattr(_replica, "keys") and _replica.keys.is_unbroken):
-        _replica.keys = collectives.KeyRun(context)
+        _replica.keys = private_collectives.KeyRun(context)
     keys, outline = _replica.keys, _outline(sealed, among)
 
     def under(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
-        return send(message, functools.partial(collectives.all_sum, context, key=key))
+        return send(message, functools.partial(private_collectives.all_sum, context, key=key))
 
     # A group's direct message adds only its own members' claims, and so cannot speak for the job.
     runs = vars(_replica).setdefault("runs", {})
@@ -49,7 +49,7 @@ def all_sum(
     if sealed.dtype != tf.float64:
         return under(keys.take(), sealed)
     run = runs[among] = _Step(context, sealed, outline, keys.take(), under)
-    replica_threads.on_return(lambda: runs.pop(among).finish())
+    private_threads.on_return(lambda: runs.pop(among).finish())
     return run.totals[0]
 
 
@@ -64,21 +64,23 @@ class _Step:
         self, context: Any, sealed: tf.Tensor, outline: Hashable, key: tf.Tensor, under: _Under
     ) -> None:
         self._context, self._sent = context, [outline]
-        self._note = collectives.at_call(lambda: self._found, tf.resource)
+        self._note = private_captures.at_call(lambda: self._found, tf.resource)
         with tf.device("CPU:0"):
-            first, checksum = notes.read(self._note)
-            with tf.control_dependencies([notes.write(self._note, 0 * first, 0 * checksum)]):
-                claim = notes.claim(first // notes.DIGIT, first % notes.DIGIT, checksum)
+            first, checksum = key_records.read(self._note)
+            with tf.control_dependencies([key_records.write(self._note, 0 * first, 0 * checksum)]):
+                claim = key_records.claim(
+                    first // key_records.DIGIT, first % key_records.DIGIT, checksum
+                )
         total = under(key, headers.with_claim(sealed, claim))
         claims = total[headers.CLAIM]
         with tf.device("CPU:0"):
-            agreed = notes.all_made(claim, claims, context.num_replicas_in_sync) & (first > 0)
+            agreed = key_records.all_made(claim, claims, context.num_replicas_in_sync) & (first > 0)
             # The keys of a trace lie at the same distances from its first in every step.
             self._shift = tf.where(agreed, tf.cast(first, tf.int32) - key, 0)
         self._keys, self.totals = [key + self._shift], [total]
 
     def follow(
-        self, sealed: tf.Tensor, outline: Hashable, keys: collectives.KeyRun, under: _Under
+        self, sealed: tf.Tensor, outline: Hashable, keys: private_collectives.KeyRun, under: _Under
     ) -> tf.Tensor:
         self._sent.append(outline)
         self._keys.append(keys.take(self._shift))
@@ -86,15 +88,21 @@ class _Step:
         return self.totals[-1]
 
     def finish(self) -> None:
-        self._found = notes.handle(self._context, tuple(self._sent))
+        self._found = key_records.handle(self._context, tuple(self._sent))
         keys = tf.stack(self._keys)
         with tf.device("CPU:0"):
             keys = tf.cast(keys, tf.float64)
-            checksum = tf.reduce_sum(tf.square(keys - keys[0])) % notes.DIGIT
+            checksum = tf.reduce_sum(tf.square(keys - keys[0])) % key_records.DIGIT
             with tf.control_dependencies(self.totals):
-                notes.write(self._note, keys[0], checksum)
+                key_records.write(self._note, keys[0], checksum)
 
 
 def _outline(sealed: tf.Tensor, among: int) -> Hashable:
     """A key serves one length and dtype. Other collectives may draw keys between the messages."""
-    return sealed.shape[0], among, sealed.dtype, collectives.drawn_so_far(), _replica.keys.count
+    return (
+        sealed.shape[0],
+        among,
+        sealed.dtype,
+        private_captures.drawn_so_far(),
+        _replica.keys.count,
+    )

@@ -1,75 +1,18 @@
-"""Horovod, which is imported only when a layer asks for it."""
+"""Carries a layer's messages between Horovod's ranks."""
 
 import functools
-import os
-import sys
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import gradients, ordering
+from tf_syncnorm._compat import gradients
 from tf_syncnorm._compat.tracing import in_xla
+from tf_syncnorm.backends import private_ordering
 from tf_syncnorm.backends.direct import ranks
+from tf_syncnorm.backends.horovod import require
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.transport import message_name
 from tf_syncnorm.core.passes import Phase
-
-_INIT = "Run `import horovod.tensorflow as hvd; hvd.init()` before the first training step."
-
-
-def running() -> Any:
-    """`horovod.tensorflow`, if the program has imported and initialised it, else None."""
-    hvd = sys.modules.get("horovod.tensorflow")
-    return hvd if hvd is not None and hvd.is_initialized() else None
-
-
-def own_layer() -> type | None:
-    """Horovod's synchronised layer, if the program has imported it."""
-    return getattr(sys.modules.get("horovod.tensorflow"), "SyncBatchNormalization", None)
-
-
-def refuse_own_layer(layers: Iterable[Any], tool: str) -> None:
-    """The tools cannot see that layer's collectives, and would take it to be unsynchronised."""
-    kind: Any = own_layer() or ()
-    if names := [x.name for x in layers if isinstance(x, kind) and x.trainable]:
-        raise ValueError(
-            f"`{tool}` would take Horovod's own layer to be unsynchronised: call "
-            f"`sn.convert(model)` first. Received: the layer '{names[0]}'"
-        )
-
-
-def check_not_forgotten() -> None:
-    """A program that imports Horovod and is one of several ranks does not mean to be alone."""
-    sizes = (os.environ.get(name, "1") for name in ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE"))
-    if "horovod.tensorflow" in sys.modules and any(size != "1" for size in sizes):
-        raise RuntimeError(
-            f"This process is one of several ranks, but Horovod is not initialised. {_INIT} "
-            "For ranks that train on their own, pass `synchronized=False`."
-        )
-
-
-def check_not_bypassed() -> None:
-    """For `backend="strategy"`, as a model that was saved under a strategy may hold."""
-    if (hvd := running()) and hvd.size() > 1 and not tf.distribute.has_strategy():
-        raise RuntimeError(
-            f"backend='strategy' has no strategy here, and would ignore the other {hvd.size() - 1} "
-            "Horovod rank(s). Use `sn.convert(model, backend='auto')`, or for ranks that train on "
-            "their own, `synchronized=False`."
-        )
-
-
-def require() -> Any:
-    try:
-        import horovod.tensorflow as hvd
-    except ImportError as error:
-        raise ImportError(
-            "backend='horovod' needs Horovod, built for this TensorFlow. Run "
-            "`python -m tf_syncnorm install-horovod`."
-        ) from error
-    if not hvd.is_initialized():
-        raise RuntimeError(f"backend='horovod' needs Horovod to be initialised. {_INIT}")
-    return hvd
 
 
 class Ranks:
@@ -105,7 +48,9 @@ class Ranks:
             # The backward graphs of several nested functions may run at the same time.
             name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"
         about, all_reduce = message_name(self.caller, phase), _named_all_sum(name, message.dtype)
-        total = ordering.in_turn(lambda own: self.detour.all_sum(own, about, all_reduce), message)
+        total = private_ordering.in_turn(
+            lambda own: self.detour.all_sum(own, about, all_reduce), message
+        )
         total.set_shape(message.shape)
         return total
 
@@ -129,7 +74,7 @@ class Aside(Ranks):
         # Horovod refuses a name that is still under way, so messages of one name take turns.
         lane = f"aside{message.dtype.name}w{self.caller.width}"
         all_reduce = _named_all_sum(f"HorovodAllreduce_syncnorm_{lane}", message.dtype)
-        return tf.ensure_shape(ordering.in_turn(all_reduce, message, lane), message.shape)
+        return tf.ensure_shape(private_ordering.in_turn(all_reduce, message, lane), message.shape)
 
 
 @functools.cache

@@ -9,9 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, stack, twins
+from tf_syncnorm._compat import KERAS_3, keras, stack
 from tf_syncnorm._compat.models import Layer, is_stock
 from tf_syncnorm._compat.weights import copies, tf_variable
+from tf_syncnorm.layers import tied
 
 _Function = type(tf.function(lambda: None))
 
@@ -68,7 +69,7 @@ def forget_traces(layers: Iterable[Layer], among: list[Any]) -> None:
 
 def held(layers: Iterable[Layer], among: list[Any]) -> dict[Layer, set[Layer]]:
     """Which of `layers` and their twins each compiled model holds, and each user's layer."""
-    wanted = {own for layer in layers for own in (layer, *twins.of(layer))}
+    wanted = {own for layer in layers for own in (layer, *tied.of(layer))}
     tracked = "_layers" if KERAS_3 else "_self_tracked_trackables"
     parents = (x for x in among if isinstance(x, keras.layers.Layer) and vars(x).get(tracked))
     found = (x for x in parents if _is_compiled(x) or not is_stock(type(x)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras
-from tf_syncnorm._compat.models import Layer, is_stock
+from tf_syncnorm._compat.models import Layer, _graph, is_stock
 
 
 class Node(NamedTuple):
@@ -24,15 +24,6 @@ class Node(NamedTuple):
 # outputs of a node are in Keras's order, so whatever is paired with them must be too.
 _nest = keras.tree if KERAS_3 else tf.nest
 flatten, map_tensors = _nest.flatten, _nest.map_structure
-
-
-def _graph(model: Layer) -> Any:
-    inner = model._functional if KERAS_3 and isinstance(model, keras.Sequential) else model
-    return inner if getattr(inner, "_nodes_by_depth", None) else None
-
-
-def has_graph(model: Layer) -> bool:
-    return isinstance(model, keras.Model) and _graph(model) is not None
 
 
 def nodes(model: Layer) -> list[Node]:

@@ -23,9 +23,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import tracing
-from tf_syncnorm._compat.waiting import abort_collectives, running_calls
+from tf_syncnorm._compat import effects
 from tf_syncnorm.backends.direct import links
+from tf_syncnorm.backends.watchdog.private_waits import abort_collectives, running_calls
 from tf_syncnorm.core.native import library
 
 TIMEOUT = "TF_SYNCNORM_TIMEOUT"
@@ -45,7 +45,7 @@ class Watchdog:
         self._raised_eagerly: set[int] = set()
         self._stop = threading.Event()
         self._handles: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
-        with tracing.outside_everything(), tf.device("CPU:0"):
+        with effects.outside_everything(), tf.device("CPU:0"):
             self._table = _handle()
         self._thread = threading.Thread(target=self._watch, name="tf_syncnorm", daemon=True)
         self._thread.start()
@@ -148,7 +148,7 @@ class _Watch:
 
     def arrive(self, total: tf.Tensor) -> None:
         while self.left:
-            tracing.must_run(self.watchdog.flag(self.slot, False, [self.left.pop(), total]))
+            effects.must_run(self.watchdog.flag(self.slot, False, [self.left.pop(), total]))
 
 
 @functools.cache

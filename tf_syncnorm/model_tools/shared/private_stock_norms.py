@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3
+from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.models import Layer
 
 
@@ -30,3 +30,10 @@ def gets_mask(layer: Layer) -> bool:
         return [*tf.nest.flatten(given), *(getattr(x, "_keras_mask", None) for x in inputs)]
 
     return any(mask is not None for node in layer._inbound_nodes for mask in masks(node))
+
+
+def statistics_methods() -> set[str]:
+    """The private methods of the stock batch norm, none of which our layer trains with."""
+    added = set(dir(keras.layers.BatchNormalization)) - set(dir(keras.layers.Layer))
+    methods = (n for n in added if inspect.isfunction(getattr(keras.layers.BatchNormalization, n)))
+    return {name for name in methods if name.startswith("_")}

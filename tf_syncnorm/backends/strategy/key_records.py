@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives
+from tf_syncnorm.backends.strategy import private_collectives
 
 # float64 adds the squares of three such digits exactly, for more replicas than a header allows.
 DIGIT = 2**16
@@ -19,7 +19,7 @@ def handle(context: tf.distribute.ReplicaContext, about: Hashable) -> tf.Tensor:
     notes = _notes.setdefault(context.strategy, {})
     which = int(tf.get_static_value(context.replica_id_in_sync_group)), about
     if which not in notes:
-        notes[which] = collectives.zeros(2, "CPU:0")
+        notes[which] = private_collectives.zeros(2, "CPU:0")
     return notes[which]
 
 

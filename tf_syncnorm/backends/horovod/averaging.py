@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import fitting
+from tf_syncnorm._compat import optimizers
 from tf_syncnorm._compat.models import is_stock
 from tf_syncnorm.backends import horovod
+from tf_syncnorm.backends.horovod import private_step
 
 
 def check(layer: Any) -> None:
@@ -14,9 +15,9 @@ def check(layer: Any) -> None:
     hvd = horovod.running()
     if not (hvd and hvd.size() > 1 and layer.synchronized and layer.backend in ("auto", "horovod")):
         return
-    if tf.distribute.has_strategy() or (model := fitting.model_in_stock_step()) is None:
+    if tf.distribute.has_strategy() or (model := private_step.model_in_stock_step()) is None:
         return
-    if model.trainable_weights and all(map(_is_plain, fitting.optimizers(model))):
+    if model.trainable_weights and all(map(_is_plain, optimizers.optimizers(model))):
         raise RuntimeError(
             f"'{model.name}' trains on {hvd.size()} Horovod ranks with an optimizer that does not "
             "average, so their weights would drift apart. Load it with `hvd.load_model`, or "

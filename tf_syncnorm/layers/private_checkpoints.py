@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import keras, saving
+from tf_syncnorm._compat import keras, patches
 from tf_syncnorm._compat.stock import STATISTICS, TOO_NARROW
 from tf_syncnorm._compat.weights import copies
 
@@ -16,7 +16,7 @@ def widen_statistics() -> None:
 
     Keras 3's 16-bit batch norm saves them so, and ours do in the files of release 0.2.0.
     """
-    saving.patch(
+    patches.patch(
         "tensorflow.python.checkpoint.restore",
         "CheckpointPosition.gather_ops_or_named_saveables",
         _restore,

@@ -7,12 +7,9 @@ held one layer.
 """
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
-from tf_syncnorm._compat import in_place
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm._compat.stock import STATISTICS
 
 _SETTINGS = {
     *("_trainable", "momentum", "renorm_momentum", "epsilon"),
@@ -20,13 +17,6 @@ _SETTINGS = {
 }
 # Outside the layers, so that neither keeps the other alive, and a pickle holds only one.
 _families: "weakref.WeakKeyDictionary[Layer, weakref.WeakSet[Layer]]" = weakref.WeakKeyDictionary()
-
-
-def make(layer: Layer) -> Layer:
-    new = in_place.twin(layer)
-    _families[new] = _families.setdefault(layer, weakref.WeakSet([layer]))
-    _families[new].add(new)
-    return new
 
 
 def of(layer: Layer) -> list[Layer]:
@@ -52,18 +42,3 @@ class InStep:
     @trainable.setter
     def trainable(self, value: bool) -> None:
         super(InStep, type(self)).trainable.fset(self, value)  # type: ignore[misc]
-
-
-def follow(layer: Layer, new: Layer, settings: Sequence[str]) -> None:
-    """Repeats for the twins of `layer` what `in_place.become` has done to it."""
-    for twin in of(layer):
-        twin._trainable = layer.trainable
-        if isinstance(layer, InStep) or not isinstance(twin, InStep):
-            in_place.become(twin, new, settings, was=type(twin))
-            continue
-        # Keras's layer could not apply the twin's activation. So the twin keeps its class, and
-        # with it its sync.
-        for name in {"momentum", "epsilon"}.intersection(settings):
-            setattr(twin, name, getattr(layer, name))
-        held = {name: w for name in STATISTICS if (w := vars(layer).get(name)) is not None}
-        in_place._replace(twin, {n: w for n, w in held.items() if w is not getattr(twin, n)})

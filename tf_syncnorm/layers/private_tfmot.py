@@ -6,8 +6,10 @@ from typing import Any
 
 import wrapt
 
-from tf_syncnorm._compat import KERAS_3, keras, saving
-from tf_syncnorm._compat.tracing import call_context
+from tf_syncnorm._compat import KERAS_3, keras, patches
+from tf_syncnorm._compat.models import call_context
+from tf_syncnorm._compat.patches import patch
+from tf_syncnorm._compat.saving import _by_registered_name
 
 _PACKAGE = "tensorflow_model_optimization"
 _CORE = f"{_PACKAGE}.python.core"
@@ -56,7 +58,19 @@ def _introduce(kind: Any, tfmot: Any) -> None:
         setattr(kind, method, lambda _: [])
     tfmot.clustering.keras.ClusterableLayer.register(kind)
     # Quantisation looks for the stock class name in a config, and ours names the package too.
-    saving.patch(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)
+    patches.patch(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)
     # Inside a wrapper, Keras reads only the bare class name from an `.h5` file.
     for module, wrapper in _WRAPPERS.items():
-        saving.load_ours_inside(f"{_CORE}.{module}", wrapper)
+        load_ours_inside(f"{_CORE}.{module}", wrapper)
+
+
+def load_ours_inside(module: str, wrapper: str) -> None:
+    """Keras 2's wrappers find their layer by its bare class name, which for ours is Keras's."""
+
+    def load(from_config: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        config, *rest = args or [kwargs.pop("config")]
+        if "layer" in config:
+            config = {**config, "layer": _by_registered_name(config["layer"])}
+        return from_config(config, *rest, **kwargs)
+
+    patch(module, f"{wrapper}.from_config", load)

@@ -7,20 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, derived, keras
+from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.models import AnyBatchNorm, Layer, built_shape, strategy_of
 from tf_syncnorm._compat.stock import STATISTICS, TOO_NARROW
 from tf_syncnorm._compat.weights import copies
-
-_WEIGHT_LISTS = [
-    f"_{kind}_{'variables' if KERAS_3 else 'weights'}" for kind in ("trainable", "non_trainable")
-]
-# What ties a layer to its graphs, its calls and its own attributes.
-_BOOKKEEPING = (
-    *("_inbound_nodes", "_outbound_nodes", "_tracke", "_self_", "_obj_reference_counts"),
-    *("_layers", "_metrics", "_seed_generators", "_loss", "_thread_local", "_saved_model_"),
-    *("_auto_config", "_auto_get_config", *_WEIGHT_LISTS),
-)
+from tf_syncnorm.model_tools.convert import derived
+from tf_syncnorm.model_tools.shared.private_copies import _WEIGHT_LISTS
 
 
 def prepare(layer: Layer, new: Layer) -> None:
@@ -107,44 +99,6 @@ def _suit_stock_group_norm(layer: Layer) -> None:
         weights = {n: w for n in ("gamma", "beta") if (w := getattr(layer, n)) is not None}
         plain = {n: w for n, w in weights.items() if not isinstance(w, casting.AutoCastVariable)}
         _replace(layer, {n: casting.create_autocast_variable(w) for n, w in plain.items()})
-
-
-def statistics_methods() -> set[str]:
-    """The private methods of the stock batch norm, none of which our layer trains with."""
-    added = set(dir(keras.layers.BatchNormalization)) - set(dir(keras.layers.Layer))
-    methods = (n for n in added if inspect.isfunction(getattr(keras.layers.BatchNormalization, n)))
-    return {name for name in methods if name.startswith("_")}
-
-
-def twin(layer: Layer) -> Layer:
-    """Another layer with the settings and the very weights of a norm layer, in no graph yet."""
-    new = type(layer)(name=layer.name)
-    if KERAS_3:
-        # First, or the gamma of a frozen layer would be filed among the statistics.
-        for name in _WEIGHT_LISTS:
-            for weight in getattr(layer, name):
-                new._tracker.add_to_store(name[1:], weight)
-    weights = {id(weight) for weight in layer.weights}
-    for name, value in _attributes(layer).items():
-        wrapped_method = inspect.isfunction(getattr(type(layer), name, None))
-        if id(value) in weights:
-            setattr(new, name, value)
-        elif not (wrapped_method or name.startswith(_BOOKKEEPING)):
-            vars(new)[name] = value
-    for name in _WEIGHT_LISTS:
-        getattr(new, name)[:] = getattr(layer, name)
-    return new
-
-
-def trainable_twin(layer: Layer, kind: type) -> Layer:
-    """An object of the class `kind` that shares the weights of `layer`, but not its attributes."""
-    new: Layer = object.__new__(kind)
-    vars(new).update(_attributes(layer), _trainable=True)
-    return new
-
-
-def _attributes(layer: Layer) -> dict[str, Any]:
-    return {n: v.copy() if type(v) in (list, set, dict) else v for n, v in vars(layer).items()}
 
 
 def level_statistics(layer: Layer) -> None:

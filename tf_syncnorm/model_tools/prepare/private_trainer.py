@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import fitting, keras
-from tf_syncnorm._compat.models import has_call
+from tf_syncnorm._compat import keras, optimizers
 from tf_syncnorm._compat.weights import tf_variable
+from tf_syncnorm.model_tools.shared.private_calls import has_call
 
 Step = Callable[[Any], Any]
 
@@ -128,7 +128,7 @@ def clips(optimizer: Any) -> bool:
 
 
 def _mend_optimizers(model: Any) -> None:
-    for optimizer in fitting.optimizers(model):
+    for optimizer in optimizers.optimizers(model):
         own = vars(optimizer)
         if (optimizer.gradient_accumulation_steps or clips(optimizer)) and "apply" not in own:
             own["apply"] = functools.partial(_apply_once, optimizer.apply)

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import keras
 
 # The entry of a config that only the mixin understands.
 KEY = "tf_syncnorm"
@@ -119,11 +119,3 @@ def _check_unconverted(config: Any) -> None:
 
 def original_class(layer: Any) -> Any:
     return layer._original if isinstance(layer, Mixin) else type(layer)
-
-
-def in_keras_file() -> bool:
-    """Whether this thread is writing or reading the config of a `.keras` file or of a pickle."""
-    engine: Any = inspect.getmodule(keras.layers.Layer)
-    if KERAS_3:
-        return engine.global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
-    return bool(getattr(engine.serialization_lib.SHARED_OBJECTS, "enabled", False))

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import collectives, ordering, replica_threads, tracing
-from tf_syncnorm.backends import horovod, instance_keys
+from tf_syncnorm._compat import effects, tracing
+from tf_syncnorm.backends import private_ordering, private_threads
+from tf_syncnorm.backends.horovod import transports
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.replicas import Replicas, check_groups
-from tf_syncnorm.backends.strategy import Collective, InProcess, spans_processes, workers_can_detour
+from tf_syncnorm.backends.strategy import devices, instance_keys, private_collectives
+from tf_syncnorm.backends.strategy.collective import Collective, workers_can_detour
+from tf_syncnorm.backends.strategy.in_process import InProcess
 from tf_syncnorm.backends.transport import Transport
 from tf_syncnorm.core import statistics
 from tf_syncnorm.core.passes import Phase
@@ -29,12 +32,12 @@ Update = Callable[[list[Any], tf.Tensor], None]
 def fits(strategy: tf.distribute.Strategy, per_group: int | None) -> bool:
     """Whether there are several workers, and each group lies within one."""
     local = len(strategy.extended.worker_devices)
-    return per_group is not None and spans_processes(strategy) and local % per_group == 0
+    return per_group is not None and devices.spans_processes(strategy) and local % per_group == 0
 
 
 def transport(caller: Caller, context: Any, per_group: int | None) -> Transport | None:
     """That of this replica's group under a strategy, or None if the general route must serve."""
-    if not (per_group and spans_processes(context.strategy) and possible_here()):
+    if not (per_group and devices.spans_processes(context.strategy) and possible_here()):
         return None
     check_groups(context.num_replicas_in_sync, per_group)
     if fits(context.strategy, per_group):
@@ -46,7 +49,7 @@ def transport(caller: Caller, context: Any, per_group: int | None) -> Transport 
 
 def possible_here() -> bool:
     """A group meets in Python. In XLA or an inner graph, the general route serves instead."""
-    return replica_threads.can_meet() and not tracing.in_xla()
+    return private_threads.can_meet() and not tracing.in_xla()
 
 
 class _Waiting(NamedTuple):
@@ -78,15 +81,15 @@ class WorkerGroup(Replicas):
         vars(_replica).setdefault("waiting", []).append(
             _Waiting(self.caller, moments, update, target)
         )
-        replica_threads.on_return(settle)
+        private_threads.on_return(settle)
 
 
 class RankGroup(WorkerGroup):
     """The same under Horovod."""
 
     def when_averaged(self, moments: tf.Tensor, update: Update, target: Any) -> None:
-        with tracing.unrecorded(), ordering.out_of_program_order():
-            _average([_Waiting(self.caller, moments, update, target)], horovod.Aside)
+        with effects.unrecorded(), private_ordering.out_of_program_order():
+            _average([_Waiting(self.caller, moments, update, target)], transports.Aside)
 
 
 class _Aside(Collective):
@@ -95,7 +98,7 @@ class _Aside(Collective):
 
     def _all_sum_in_graph(self, message: tf.Tensor, send: instance_keys.Send) -> tf.Tensor:
         # On a slow network it outlasts the backward pass, and would hold up the gradients.
-        return send(message, functools.partial(collectives.all_sum_aside, self.context))
+        return send(message, functools.partial(private_collectives.all_sum_aside, self.context))
 
 
 def settle(only_for: object = None) -> None:
@@ -106,7 +109,7 @@ def settle(only_for: object = None) -> None:
     if not possible_here():
         return
     _replica.waiting = []
-    with tracing.unrecorded():
+    with effects.unrecorded():
         for kind in dict.fromkeys((w.moments.dtype, w.update) for w in waiting):
             _average([w for w in waiting if (w.moments.dtype, w.update) == kind], _Aside)
 

@@ -1,0 +1,29 @@
+"""Values that a `tf.function` takes anew from Python at each of its calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def at_call(scalar: Callable[[], tf.Tensor], dtype: tf.DType, shared_by: Any = None) -> tf.Tensor:
+    """What `scalar()` gives at each call of the outermost function: once for each `shared_by`."""
+    with _function_graph().as_default() as graph:
+        return graph.capture_call_time_value(scalar, tf.TensorSpec([], dtype), shared_by)
+
+
+def can_take_at_call() -> bool:
+    """A tape would hand the gradient of a function the wrong arguments if it took such a value."""
+    return not _function_graph().name.startswith("__backward_")
+
+
+def drawn_so_far() -> int:
+    """How many keys, and other values of `at_call`, the function that is being traced takes."""
+    return len(_function_graph().deferred_internal_captures)
+
+
+def _function_graph() -> Any:
+    graph = tf.compat.v1.get_default_graph()
+    while graph.is_control_flow_graph:
+        graph = graph.outer_graph
+    return graph
