@@ -43,7 +43,7 @@ def test_random_models_match_one_device(mirrored, seed):
 
 
 def test_random_models_would_show_a_missing_sync(mirrored, monkeypatch):
-    monkeypatch.setattr(sn.backends, "resolve", lambda *_: sn.backends.Batch())
+    monkeypatch.setattr(sn.backends, "resolve", lambda *_: sn.backends.ReplicaSet())
     with pytest.raises(AssertionError, match="seed 1"):
         random_models.check(checks.World(None, 0, 3, strategy=mirrored(3)), 1, checks.eager, sum)
 

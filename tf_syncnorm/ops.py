@@ -114,9 +114,9 @@ def _run(
             )
     name = "ops" if name is None else arguments.check_name("name", name)
     per_group = arguments.check_count("replicas_per_group", per_group)
-    batch = backends.resolve(backend, per_group, Caller(name, name, maps[0].dtype, width))
+    replicas = backends.resolve(backend, per_group, Caller(name, name, maps[0].dtype, width))
     norm = Norm(maps, masks, channels, **options)
-    ((ys, stack),) = passes.run([norm], batch)
+    ((ys, stack),) = passes.run([norm], replicas)
     found = Moments.unstack(stack)
     ys = [restore(y) for restore, y in zip(restores, ys, strict=True)]
     return ys if lists.is_list(x) else ys[0], found.mean + found.residual, found.variance

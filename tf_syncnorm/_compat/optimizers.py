@@ -5,12 +5,12 @@ from typing import Any
 
 from tf_syncnorm._compat import KERAS_3, attributes, keras
 
-_OPTIMIZERS: Any = (keras.optimizers.Optimizer,)
+OPTIMIZERS: Any = (keras.optimizers.Optimizer,)
 if not KERAS_3:
-    _OPTIMIZERS += keras.optimizers.legacy.Optimizer, keras.mixed_precision.LossScaleOptimizer
+    OPTIMIZERS += keras.optimizers.legacy.Optimizer, keras.mixed_precision.LossScaleOptimizer
 
 
-def optimizers(model: Any) -> list[Any]:
+def of(model: Any) -> list[Any]:
     """All that a step of `model` may apply, in the same order in every process.
 
     Besides the compiled one, a GAN may hold some itself, use those that its parts were compiled
@@ -21,8 +21,8 @@ def optimizers(model: Any) -> list[Any]:
         parts = [value for _, value in sorted(vars(holder).items())]
         if isinstance(holder, keras.Model):
             parts.append(inspect.unwrap(type(holder).train_step))
-        for held in attributes.within(parts, (keras.layers.Layer, *_OPTIMIZERS)):
+        for held in attributes.within(parts, (keras.layers.Layer, *OPTIMIZERS)):
             if id(held) not in seen:
                 seen.add(id(held))
                 holders.append(held)
-    return [holder for holder in holders if isinstance(holder, _OPTIMIZERS)]
+    return [holder for holder in holders if isinstance(holder, OPTIMIZERS)]

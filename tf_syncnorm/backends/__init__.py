@@ -11,11 +11,11 @@ from tf_syncnorm.backends.communicator import Communicator
 from tf_syncnorm.backends.direct import ranks
 from tf_syncnorm.backends.horovod import transports
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.replicas import Replicas, check_groups
+from tf_syncnorm.backends.replicas import SyncedReplicas, check_groups
 from tf_syncnorm.backends.strategy import devices
 from tf_syncnorm.backends.tpu import TPU_STRATEGIES, TPUReplicas
 from tf_syncnorm.backends.transport import Registered, Rehearsal
-from tf_syncnorm.core.passes import Batch
+from tf_syncnorm.core.passes import ReplicaSet
 
 BUILT_IN = ("auto", "strategy", "horovod")
 
@@ -55,7 +55,7 @@ def check_backend(backend: Any) -> None:
         )
 
 
-class Route(enum.Enum):
+class Engine(enum.Enum):
     """What carries a layer's messages."""
 
     ALONE = enum.auto()
@@ -65,13 +65,13 @@ class Route(enum.Enum):
     REGISTERED = enum.auto()
 
 
-def route_for(backend: str, distribution: tf.distribute.Strategy | None) -> Route:
+def engine_for(backend: str, distribution: tf.distribute.Strategy | None) -> Engine:
     """What `backend` means for a layer that runs under `distribution`, or under no strategy."""
     if backend not in BUILT_IN:
-        return Route.REGISTERED
+        return Engine.REGISTERED
     hvd = horovod.running() if backend == "auto" else None
     if distribution is None or distribution.num_replicas_in_sync == 1:
-        return Route.HOROVOD if hvd or backend == "horovod" else Route.ALONE
+        return Engine.HOROVOD if hvd or backend == "horovod" else Engine.ALONE
     if backend == "horovod" or (hvd and hvd.size() > 1):
         raise RuntimeError(
             f"The layer runs on {distribution.num_replicas_in_sync} strategy replicas inside a "
@@ -79,33 +79,33 @@ def route_for(backend: str, distribution: tf.distribute.Strategy | None) -> Rout
             "with no strategy, or pass backend='strategy' to synchronise within each rank only. "
             f"Received: backend={backend!r}"
         )
-    return Route.TPU if isinstance(distribution, TPU_STRATEGIES) else Route.STRATEGY
+    return Engine.TPU if isinstance(distribution, TPU_STRATEGIES) else Engine.STRATEGY
 
 
-def resolve(backend: str, per_group: int | None, caller: Caller) -> Batch:
+def resolve(backend: str, per_group: int | None, caller: Caller) -> ReplicaSet:
     """The batch that this replica belongs to, for one call."""
     check_backend(backend)
     context = strategy.replica_context() if backend in BUILT_IN else None
-    route = route_for(backend, context and context.strategy)
-    batch: Batch
-    if route is Route.REGISTERED:
+    engine = engine_for(backend, context and context.strategy)
+    replicas: ReplicaSet
+    if engine is Engine.REGISTERED:
         communicator = _create(backend)
-        batch = Replicas(caller, per_group, Registered(communicator))
+        replicas = SyncedReplicas(caller, per_group, Registered(communicator))
         isolated = tf.get_static_value(communicator.size) == 1
-    elif route is Route.HOROVOD:
+    elif engine is Engine.HOROVOD:
         hvd = horovod.require()
         check_groups(hvd.size(), per_group)
         if per_group and ranks.groups_may_be_local(hvd, per_group):
-            batch = local_groups.RankGroup(caller, transports.Group(caller, per_group))
+            replicas = local_groups.RankGroup(caller, transports.Group(caller, per_group))
         else:
-            batch = Replicas(caller, per_group, transports.Ranks(caller))
+            replicas = SyncedReplicas(caller, per_group, transports.Ranks(caller))
         isolated = hvd.size() == 1
-    elif context and route is Route.TPU:
-        batch, isolated = TPUReplicas(context.num_replicas_in_sync, per_group), False
+    elif context and engine is Engine.TPU:
+        replicas, isolated = TPUReplicas(context.num_replicas_in_sync, per_group), False
     elif context and (group := local_groups.transport(caller, context, per_group)):
-        batch, isolated = local_groups.WorkerGroup(caller, group), False
+        replicas, isolated = local_groups.WorkerGroup(caller, group), False
     elif context:
-        batch = Replicas(caller, per_group, strategy.transport(caller, context))
+        replicas = SyncedReplicas(caller, per_group, strategy.transport(caller, context))
         isolated = not devices.spans_processes(context.strategy)
     else:
         if backend == "auto":
@@ -114,10 +114,10 @@ def resolve(backend: str, per_group: int | None, caller: Caller) -> Batch:
             horovod.check_not_bypassed()
         # Outside `strategy.run` the tensor at hand is the whole batch.
         check_groups(tf.distribute.get_strategy().num_replicas_in_sync, per_group)
-        batch, isolated = Batch(), True
+        replicas, isolated = ReplicaSet(), True
     if isolated:
         launchers.note_isolation()
-    return batch
+    return replicas
 
 
 def rehearse(
@@ -126,7 +126,7 @@ def rehearse(
     caller: Caller,
     distribution: tf.distribute.Strategy,
     sent: list[tf.Tensor],
-) -> Batch:
+) -> ReplicaSet:
     """As `resolve` inside `distribution.run`, but the messages only join the list `sent`."""
 
     def note(message: tf.Tensor, groups: Any) -> tf.Tensor:
@@ -134,17 +134,17 @@ def rehearse(
         return message
 
     check_backend(backend)
-    route, size = route_for(backend, distribution), distribution.num_replicas_in_sync
-    if route is Route.TPU:
+    engine, size = engine_for(backend, distribution), distribution.num_replicas_in_sync
+    if engine is Engine.TPU:
         return TPUReplicas(size, per_group, note)
-    if route is Route.STRATEGY and per_group and local_groups.fits(distribution, per_group):
-        return Replicas(caller, None, Rehearsal(per_group, sent))
-    if route is Route.REGISTERED:
+    if engine is Engine.STRATEGY and per_group and local_groups.fits(distribution, per_group):
+        return SyncedReplicas(caller, None, Rehearsal(per_group, sent))
+    if engine is Engine.REGISTERED:
         size = int(tf.get_static_value(_create(backend).size) or 1)
-    elif route is Route.HOROVOD and (hvd := horovod.running()):
+    elif engine is Engine.HOROVOD and (hvd := horovod.running()):
         size = hvd.size()
     # On one device, show what several replicas would send as one group.
-    return Replicas(caller, per_group, Rehearsal(size if size > 1 else per_group or 2, sent))
+    return SyncedReplicas(caller, per_group, Rehearsal(size if size > 1 else per_group or 2, sent))
 
 
 def _create(backend: str) -> Communicator:

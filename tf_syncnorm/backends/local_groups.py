@@ -16,9 +16,9 @@ from tf_syncnorm._compat import effects, tracing
 from tf_syncnorm.backends import private_ordering, private_threads
 from tf_syncnorm.backends.horovod import transports
 from tf_syncnorm.backends.identity import Caller
-from tf_syncnorm.backends.replicas import Replicas, check_groups
+from tf_syncnorm.backends.replicas import SyncedReplicas, check_groups
 from tf_syncnorm.backends.strategy import devices, instance_keys, private_collectives
-from tf_syncnorm.backends.strategy.collective import Collective, workers_can_detour
+from tf_syncnorm.backends.strategy.collective import Collective, launches_own_all_reduce
 from tf_syncnorm.backends.strategy.in_process import InProcess
 from tf_syncnorm.backends.transport import Transport
 from tf_syncnorm.core import statistics
@@ -43,7 +43,7 @@ def transport(caller: Caller, context: Any, per_group: int | None) -> Transport 
     if fits(context.strategy, per_group):
         return InProcess(caller, context, per_group)
     # Workers may know each other's hosts by different names, so those must not decide this.
-    several = per_group < context.num_replicas_in_sync and workers_can_detour(context)
+    several = per_group < context.num_replicas_in_sync and launches_own_all_reduce(context)
     return Collective(caller, context, per_group) if several else None
 
 
@@ -63,7 +63,7 @@ class _Waiting(NamedTuple):
 _replica = threading.local()
 
 
-class WorkerGroup(Replicas):
+class WorkerGroup(SyncedReplicas):
     """To the pass, this replica's group is all the replicas that there are."""
 
     def __init__(self, caller: Caller, transport: Transport) -> None:
@@ -121,7 +121,7 @@ def _average(waiting: list[_Waiting], aside: Callable[[Caller], Transport]) -> N
     name = f"{first.caller.name} and the other moving statistics"
     members = Caller.joint([w.caller for w in waiting]).members
     caller = Caller(name, (*members, "moving statistics"), tf.float32, joined.shape[1])
-    everyone = Replicas(caller, None, aside(caller))
+    everyone = SyncedReplicas(caller, None, aside(caller))
 
     def all_sum(stack: tf.Tensor) -> tf.Tensor:
         return tf.reshape(everyone.all_sum_vector(tf.reshape(stack, [-1])), stack.shape)

@@ -2,8 +2,8 @@
 
 A `tf.function` orders the collectives of its own graph. It does not order those that the gradients
 of loops and inner functions hold, and the backward graph of a tape orders nothing. So each op that
-sends a message, or calls a function that does, is made to wait for the one before it on its lane.
-A device's collectives are one lane. Other messages share a second one, unless they name their own.
+sends a message, or calls a function that does, is made to wait for the one before it on its chain.
+A device's collectives are one chain. Other messages share a second one, unless they name their own.
 """
 
 import bisect
@@ -25,18 +25,18 @@ ASIDE = "syncnorm_aside"  # The name scope of a collective that needs no turn.
 _MARK = "syncnorm_turn"
 _CALLS = {"StatefulPartitionedCall", "While", "If", "Case"}
 
-# For each graph: each lane's ops in the order of their making, and the lanes of each function.
-_lines: WeakKeyDictionary[tf.Graph, dict[str, list[tuple[int, str]]]] = WeakKeyDictionary()
+# For each graph: each chain's ops in the order of their making, and the chains of each function.
+_members: WeakKeyDictionary[tf.Graph, dict[str, list[tuple[int, str]]]] = WeakKeyDictionary()
 _known: WeakKeyDictionary[tf.Graph, dict[str, set[str]]] = WeakKeyDictionary()
 
 
 def in_turn(
-    send: Callable[[tf.Tensor], tf.Tensor], message: tf.Tensor, lane: str = "shared"
+    send: Callable[[tf.Tensor], tf.Tensor], message: tf.Tensor, chain: str = "shared"
 ) -> tf.Tensor:
-    """`send(message)`, through ops that are not TensorFlow's collectives. `lane` is one word."""
+    """`send(message)`, through ops that are not TensorFlow's collectives. `chain` is one word."""
     if tf.executing_eagerly():
         return send(message)
-    mark = f"{_MARK}.{lane}"
+    mark = f"{_MARK}.{chain}"
     return ordered(lambda: tf.identity(send(tf.identity(message, mark)), mark))
 
 
@@ -76,34 +76,36 @@ def _watch_all_functions() -> None:
 def _take_turn(op: tf.Operation) -> None:
     if not (op.type in _CALLS or op.type.startswith("Collective") or _MARK in op.name):
         return
-    lanes = _lanes(op.graph, op.node_def)
-    for lane in lanes:
-        line = _lines.setdefault(op.graph, {}).setdefault(lane, [])
-        if (entry := (op._id, op.name)) in line:
+    chains = _chains(op.graph, op.node_def)
+    for chain in chains:
+        members = _members.setdefault(op.graph, {}).setdefault(chain, [])
+        if (entry := (op._id, op.name)) in members:
             return
-        line.insert(at := bisect.bisect(line, entry), entry)
-        around = (op.graph.get_operation_by_name(name) for _, name in line[max(at - 1, 0) : at + 2])
+        members.insert(at := bisect.bisect(members, entry), entry)
+        around = (
+            op.graph.get_operation_by_name(name) for _, name in members[max(at - 1, 0) : at + 2]
+        )
         for earlier, later in itertools.pairwise(around):
             if earlier not in later.control_inputs:
                 later._add_control_input(earlier)
-    if lanes and op.type in _CALLS and (gradient := private.get_gradient_function(op)):
+    if chains and op.type in _CALLS and (gradient := private.get_gradient_function(op)):
         op._gradient_function = lambda *arguments: ordered(lambda: gradient(*arguments))
 
 
-def _lanes(graph: tf.Graph, node: Any) -> set[str]:
+def _chains(graph: tf.Graph, node: Any) -> set[str]:
     if node.op.startswith("Collective"):
         return set() if ASIDE in node.name else {placement.short_name(node.device)}
     if node.op not in _CALLS:
         return set(re.findall(rf"{_MARK}\.([^\W_]+)[^/]*$", node.name))
     called = (f.name for value in node.attr.values() for f in (value.func, *value.list.func))
     known = _known.setdefault(graph, {})
-    lanes: set[str] = set()
+    chains: set[str] = set()
     for name in filter(None, called):
         if name not in known:
             nodes = _definition(graph, name).node_def
-            known[name] = {lane for inner in nodes for lane in _lanes(graph, inner)}
-        lanes |= known[name]
-    return lanes
+            known[name] = {chain for inner in nodes for chain in _chains(graph, inner)}
+        chains |= known[name]
+    return chains
 
 
 def _definition(graph: tf.Graph, name: str) -> Any:

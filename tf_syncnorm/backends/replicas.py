@@ -15,7 +15,7 @@ from tf_syncnorm.backends.identity import Caller, digest
 from tf_syncnorm.backends.transport import Number, Transport, message_name
 from tf_syncnorm.core import headers, messages
 from tf_syncnorm.core.headers import Header
-from tf_syncnorm.core.passes import Batch, Phase
+from tf_syncnorm.core.passes import Phase, ReplicaSet
 from tf_syncnorm.core.statistics import divisors
 
 SAME_CALLS = "Every replica must call the same synchronised layers, in the same order."
@@ -48,7 +48,7 @@ def check_groups(size: Number, per_group: int | None) -> None:
         )
 
 
-class Replicas(Batch):
+class SyncedReplicas(ReplicaSet):
     """The replicas that join one call of a layer."""
 
     def __init__(self, caller: Caller, per_group: int | None, transport: Transport) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_syncnorm.backends.replicas import check_groups
 from tf_syncnorm.core import statistics
 from tf_syncnorm.core.messages import Codec
-from tf_syncnorm.core.passes import FORWARD, Batch, Phase
+from tf_syncnorm.core.passes import FORWARD, Phase, ReplicaSet
 from tf_syncnorm.core.statistics import Moments
 
 TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
@@ -37,7 +37,7 @@ class _Merged(Codec):
         return tf.reshape(message, [2, *shape])
 
 
-class TPUReplicas(Batch):
+class TPUReplicas(ReplicaSet):
     """Two float32 rounds forward and one backward; with groups, one more for their average.
 
     Nothing here uses the replica id, which need not match XLA's own numbering.

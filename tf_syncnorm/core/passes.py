@@ -37,7 +37,7 @@ class Phase(NamedTuple):
 FORWARD = Phase(0)
 
 
-class Batch:
+class ReplicaSet:
     """The shards that are normalised as one. This base is a shard on its own."""
 
     codec = Codec()
@@ -74,13 +74,15 @@ class Result(NamedTuple):
     moments: tf.Tensor
 
 
-def run(norms: Sequence[Norm], batch: Batch, kernels: Kernels | None = None) -> list[Result]:
+def run(
+    norms: Sequence[Norm], replicas: ReplicaSet, kernels: Kernels | None = None
+) -> list[Result]:
     """Normalises this replica's part of each of `norms`, with one message each way for all."""
-    if len(norms) > 1 and type(batch) is Batch:
-        return [run([norm], batch, kernels)[0] for norm in norms]
-    call = _Pass(list(map(_read, norms)), batch, kernels)
+    if len(norms) > 1 and type(replicas) is ReplicaSet:
+        return [run([norm], replicas, kernels)[0] for norm in norms]
+    call = _Pass(list(map(_read, norms)), replicas, kernels)
     inputs = [x for norm in call.norms for x in _differentiable(norm)]
-    results = call.split(batch.attach(call.forward, inputs, call.backward))
+    results = call.split(replicas.attach(call.forward, inputs, call.backward))
     call.release(results)
     return call.noting_use(results) if len(norms) > 1 else results
 
@@ -95,10 +97,14 @@ def check_not_recomputed() -> None:
 
 
 class _Pass:
-    def __init__(self, norms: list[Norm], batch: Batch, kernels: Kernels | None) -> None:
-        self.norms, self.batch, self.kernels = norms, batch, kernels or choice.kernels_for(norms)
+    def __init__(self, norms: list[Norm], replicas: ReplicaSet, kernels: Kernels | None) -> None:
+        self.norms, self.replicas, self.kernels = (
+            norms,
+            replicas,
+            kernels or choice.kernels_for(norms),
+        )
         *starts, width = itertools.accumulate((norm.width for norm in norms), initial=0)
-        self.plans = [Plan(batch.codec, start, width, tracing.in_xla()) for start in starts]
+        self.plans = [Plan(replicas.codec, start, width, tracing.in_xla()) for start in starts]
         self.moves = any(norm.moving for norm in norms)
         self.used: set[int] = set()
         self.noted: list[tf.Tensor] = []
@@ -111,7 +117,7 @@ class _Pass:
         # Whatever ops the transport is made of, a `Recompute` must not send the message again.
         saved_tensors.keep(reply.sent, reply.total)
         applied = [self.kernels.apply(*pair, reply) for pair in zip(norms, plans, strict=True)]
-        self.batch.confirm(applied[0].matched, FORWARD)
+        self.replicas.confirm(applied[0].matched, FORWARD)
         return [output for own in applied for output in (*own.ys, own.moments)]
 
     def release(self, results: list[Result]) -> None:
@@ -151,7 +157,7 @@ class _Pass:
                 norm, plans[index], upstreams[index], reply
             )
             found += [*dxs, *dmasks, *dshortcuts, own.dgamma, own.dbeta]
-        self.batch.confirm(matched, phase)
+        self.replicas.confirm(matched, phase)
         return found
 
     def split(self, outputs: Tensors) -> list[Result]:
@@ -181,11 +187,11 @@ class _Pass:
         return noted
 
     def _headers(self, phase: Phase) -> list[Header | None]:
-        return [self.batch.header(phase), *[None] * (len(self.norms) - 1)]
+        return [self.replicas.header(phase), *[None] * (len(self.norms) - 1)]
 
     def _exchange(self, messages: list[tf.Tensor], header: Header | None, phase: Phase) -> Reply:
         sent = messages[0] if len(messages) == 1 else tf.concat(messages, -1)
-        return Reply(self.batch.all_sum(sent, phase), sent, header)
+        return Reply(self.replicas.all_sum(sent, phase), sent, header)
 
 
 def _differentiable(norm: Norm) -> Tensors:

@@ -44,7 +44,7 @@ _NOT_IMPLEMENTED = {
 
 # Keras derives the keys of a weights file from the class's name, so it must be the stock one.
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
-class BatchNormalization(tied.InStep, keras.layers.BatchNormalization, epilogue.Epilogue):
+class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epilogue.Epilogue):
     """Batch normalisation with the statistics of all replicas.
 
     N replicas give what one device gives on the whole batch: outputs, gradients and moving
@@ -183,7 +183,7 @@ class BatchNormalization(tied.InStep, keras.layers.BatchNormalization, epilogue.
     @property
     def supports_jit(self) -> bool:
         """Keras 3 asks this in `compile`, and falls back to an uncompiled step."""
-        alone = backends.route_for(self.backend, None) is backends.Route.ALONE
+        alone = backends.engine_for(self.backend, None) is backends.Engine.ALONE
         return self._may_jit and (alone or self.frozen_statistics or not self.synchronized)
 
     @supports_jit.setter

@@ -19,7 +19,7 @@ _CONVERTED = ("_stock_masks", "_fit")
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
-class GroupNormalization(tied.InStep, keras.layers.GroupNormalization, epilogue.Epilogue):
+class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epilogue.Epilogue):
     """Normalises each sample on its own, over groups of channels.
 
     The result depends on neither the batch size nor the number of replicas, so the layer runs
@@ -221,7 +221,7 @@ class GroupNormalization(tied.InStep, keras.layers.GroupNormalization, epilogue.
         activation = epilogue.in_kernels(epilogue.activation_of(self))
         norm = Norm([x], [mask], channels, groups=self.groups, **weights)
         norm = norm._replace(shortcuts=shortcuts, activation=activation)
-        (found,) = passes.run([norm], passes.Batch())
+        (found,) = passes.run([norm], passes.ReplicaSet())
         return restore(epilogue.after_kernels(self, found.ys[0]))
 
 

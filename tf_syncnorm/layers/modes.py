@@ -28,7 +28,7 @@ def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -
 def train(calls: Sequence[Call]) -> list[Any]:
     """The outputs of one layer, or of several that have one route and use no `renorm`."""
     shards, first = [Shard(*call) for call in calls], calls[0].layer
-    batch, repeated = _batch(shards), stack.recomputing()
+    replicas, repeated = _replicas(shards), stack.recomputing()
     if getattr(first, "renorm", False):
         if repeated:
             raise ValueError(
@@ -38,26 +38,26 @@ def train(calls: Sequence[Call]) -> list[Any]:
         settle(first)
     # A session would not run the updates of that form, which no output needs.
     in_function = tf.compat.v1.executing_eagerly_outside_functions() or tracing.saving()
-    if type(batch) is passes.Batch and choice.exportable() and in_function and not repeated:
+    if type(replicas) is passes.ReplicaSet and choice.exportable() and in_function and not repeated:
         return [stock_training.train(shard, for_file=tracing.saving()) for shard in shards]
-    return _run(shards, batch, repeated)
+    return _run(shards, replicas, repeated)
 
 
-def _batch(shards: Sequence[Shard]) -> passes.Batch:
+def _replicas(shards: Sequence[Shard]) -> passes.ReplicaSet:
     """The replicas that share their statistics in this call."""
     first = shards[0].layer
     if not first.synchronized:
-        return passes.Batch()
+        return passes.ReplicaSet()
     # Outside `strategy.run`, a graph that takes no gradients may be a model for a file.
     serving = not (tf.executing_eagerly() or tracing.under_tape() or _among_replicas())
     if serving and tracing.saving():
-        return passes.Batch()  # The file must load without our backends.
+        return passes.ReplicaSet()  # The file must load without our backends.
     try:
         caller = Caller.joint([shard.caller(shard.layer._identity) for shard in shards])
-        batch = backends.resolve(*sync_settings(first), caller)
+        replicas = backends.resolve(*sync_settings(first), caller)
         for layer in (shard.layer for shard in shards):
             backends.strategy.check_variable(tf_variable(layer.moving_mean), layer.name)
-        return batch
+        return replicas
     except (ImportError, RuntimeError, ValueError) as error:
         if not (serving and tf.inside_function()) or tracing.in_xla():
             raise
@@ -67,7 +67,7 @@ def _batch(shards: Sequence[Shard]) -> passes.Batch:
         with tf.control_dependencies([failure]):
             for shard in shards:
                 shard.maps = tuple(map(tf.identity, shard.maps))
-        return passes.Batch()
+        return passes.ReplicaSet()
 
 
 def _among_replicas() -> bool:
@@ -75,15 +75,15 @@ def _among_replicas() -> bool:
     return replica is not None and replica.num_replicas_in_sync > 1
 
 
-def _run(shards: Sequence[Shard], batch: passes.Batch, repeated: bool) -> list[Any]:
+def _run(shards: Sequence[Shard], replicas: passes.ReplicaSet, repeated: bool) -> list[Any]:
     if getattr(shards[0].layer, "renorm", False):
-        return [renorm.train(shards[0], batch)]
+        return [renorm.train(shards[0], replicas)]
     norms = [shard.norm() for shard in shards]
     if repeated:
-        results = passes.run(norms, batch)
+        results = passes.run(norms, replicas)
     else:
         trackers = [moving.mean_and_variance(shard.layer) for shard in shards]
-        results = moving.track(norms, trackers, batch)
+        results = moving.track(norms, trackers, replicas)
     return [shard.output(found.ys) for shard, found in zip(shards, results, strict=True)]
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_syncnorm._compat.weights import stateless, tf_variable
 from tf_syncnorm.backends.local_groups import WorkerGroup
 from tf_syncnorm.core import passes
-from tf_syncnorm.core.passes import Batch, Result
+from tf_syncnorm.core.passes import ReplicaSet, Result
 from tf_syncnorm.core.seam import Moving, Norm
 from tf_syncnorm.core.statistics import Moments, shaped
 
@@ -34,8 +34,8 @@ class Tracker(NamedTuple):
     def moving(self, writes: list[Any]) -> Moving:
         """What the pass takes. The ops that its `update` makes join `writes`."""
 
-        def update(batch: Moments) -> None:
-            writes.extend(self.write(self.follow(batch, *self.read())))
+        def update(replicas: Moments) -> None:
+            writes.extend(self.write(self.follow(replicas, *self.read())))
 
         variables = list(map(tf_variable, self.weights))
         usual = self.follow is follow_mean_and_variance and not stateless()
@@ -66,17 +66,17 @@ def mean_and_variance(layer: Any) -> Tracker:
     return Tracker(weights, follow_mean_and_variance, [rate(layer, layer.momentum)])
 
 
-def track(norms: Sequence[Norm], trackers: Sequence[Tracker], batch: Batch) -> list[Result]:
+def track(norms: Sequence[Norm], trackers: Sequence[Tracker], replicas: ReplicaSet) -> list[Result]:
     """Runs the pass, and lets each tracker follow the statistics of its `Norm`."""
-    if isinstance(batch, WorkerGroup):
-        results = passes.run(norms, batch)
+    if isinstance(replicas, WorkerGroup):
+        results = passes.run(norms, replicas)
         for found, tracker in zip(results, trackers, strict=True):
-            batch.when_averaged(found.moments, _update_all, tracker)
+            replicas.when_averaged(found.moments, _update_all, tracker)
         return results
     writes: list[Any] = []
     pairs = zip(norms, trackers, strict=True)
     norms = [norm._replace(moving=tracker.moving(writes)) for norm, tracker in pairs]
-    results = passes.run(norms, batch)
+    results = passes.run(norms, replicas)
     if tf.compat.v1.executing_eagerly_outside_functions():
         return results
     # A session runs only what its results need.
@@ -120,10 +120,13 @@ def _update_together(run: list[Tracker], moments: tf.Tensor) -> None:
 
 
 def follow_mean_and_variance(
-    batch: Moments, rate: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
+    replicas: Moments, rate: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
 ) -> list[tf.Tensor]:
-    new = blend(mean, batch.mean + batch.residual, rate), blend(variance, batch.variance, rate)
-    return usable(batch, (mean, variance), new)
+    new = (
+        blend(mean, replicas.mean + replicas.residual, rate),
+        blend(variance, replicas.variance, rate),
+    )
+    return usable(replicas, (mean, variance), new)
 
 
 def rate(layer: Any, momentum: Any) -> tf.Tensor:
@@ -139,11 +142,13 @@ def blend(old: tf.Tensor, value: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     return old * (1 - rate) + value * rate
 
 
-def usable(batch: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def usable(
+    replicas: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
     """`new`, like `old`; but `old` for each channel whose batch is empty or not finite."""
     pairs = list(zip(old, new, strict=True))
     new = [tf.reshape(tf.cast(after, before.dtype), before.shape) for before, after in pairs]
     # Each new value is checked too, since a float16 weight can overflow.
-    good = tf.reshape(tf.math.is_finite(batch.variance) & (batch.count > 0), old[0].shape)
+    good = tf.reshape(tf.math.is_finite(replicas.variance) & (replicas.count > 0), old[0].shape)
     good &= tf.reduce_all(tf.math.is_finite(tf.stack(new)), 0)
     return [tf.where(good, after, before) for before, after in zip(old, new, strict=True)]

@@ -11,7 +11,7 @@ from tf_syncnorm.layers import moving
 from tf_syncnorm.layers.shards import Shard
 
 
-def train(shard: Shard, batch: passes.Batch) -> Any:
+def train(shard: Shard, replicas: passes.ReplicaSet) -> Any:
     layer, first = shard.layer, shard.maps[0]
     dtype = dtype_for(first)
     old = tuple(map(tf.convert_to_tensor, (layer.renorm_mean, layer.renorm_stddev)))
@@ -20,7 +20,7 @@ def train(shard: Shard, batch: passes.Batch) -> Any:
     weights = [getattr(layer, name) for name in STATISTICS]
     rates = (moving.rate(layer, momentum) for momentum in (layer.momentum, layer.renorm_momentum))
     tracker = moving.Tracker(weights, _follow, [tf.constant(layer.epsilon, dtype), *rates])
-    (found,) = moving.track([norm], [tracker], batch)
+    (found,) = moving.track([norm], [tracker], replicas)
 
     def per_channel(value: Any) -> tf.Tensor:
         shape = [size if a in shard.channels else 1 for a, size in enumerate(first.shape)]
@@ -51,10 +51,10 @@ def corrections(
 
 
 def _follow(
-    batch: Moments, epsilon: tf.Tensor, rate: tf.Tensor, renorm_rate: tf.Tensor, *old: tf.Tensor
+    replicas: Moments, epsilon: tf.Tensor, rate: tf.Tensor, renorm_rate: tf.Tensor, *old: tf.Tensor
 ) -> list[tf.Tensor]:
     moving_mean, _, moving_stddev, renorm_mean, renorm_stddev = old
-    mean, stddev = batch.mean + batch.residual, tf.sqrt(batch.variance + epsilon)
+    mean, stddev = replicas.mean + replicas.residual, tf.sqrt(replicas.variance + epsilon)
     moved_stddev = moving.blend(moving_stddev, stddev, rate)
     new = (
         moving.blend(moving_mean, mean, rate),
@@ -63,4 +63,4 @@ def _follow(
         moving.blend(renorm_mean, mean, renorm_rate),
         moving.blend(renorm_stddev, stddev, renorm_rate),
     )
-    return moving.usable(batch, old, new)
+    return moving.usable(replicas, old, new)

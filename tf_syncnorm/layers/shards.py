@@ -82,10 +82,10 @@ class Shard:
             self.layer.name, identity, x.dtype, math.prod(x.shape[a] for a in self.channels)
         )
 
-    def batch(self, identity: Identity | str) -> passes.Batch:
+    def batch(self, identity: Identity | str) -> passes.ReplicaSet:
         """The replicas that the layer, if it is synchronised, shares its statistics with."""
         if not (hasattr(self.layer, "backend") or tf.distribute.has_strategy()):
-            return passes.Batch()  # A stock layer knows no other backend.
+            return passes.ReplicaSet()  # A stock layer knows no other backend.
         return backends.resolve(*sync_settings(self.layer), self.caller(identity))
 
     def norm(self) -> Norm:
@@ -93,7 +93,7 @@ class Shard:
         norm = Norm(self.maps, self.masks, self.channels, layer.epsilon, layer.gamma, layer.beta)
         return norm._replace(shortcuts=self.shortcuts, activation=activation)
 
-    def normalize(self, batch: passes.Batch) -> Normalized:
+    def normalize(self, batch: passes.ReplicaSet) -> Normalized:
         (found,) = passes.run([self.norm()], batch)
         return Normalized(self.output(found.ys), found.moments)
 

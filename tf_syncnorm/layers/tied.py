@@ -19,26 +19,33 @@ _SETTINGS = {
 _families: "weakref.WeakKeyDictionary[Layer, weakref.WeakSet[Layer]]" = weakref.WeakKeyDictionary()
 
 
+def tie(layer: Layer, new: Layer) -> None:
+    _families[new] = _families.setdefault(layer, weakref.WeakSet([layer]))
+    _families[new].add(new)
+
+
 def of(layer: Layer) -> list[Layer]:
-    return [twin for twin in _families.get(layer, ()) if twin is not layer]
+    return [other for other in _families.get(layer, ()) if other is not layer]
 
 
-class InStep:
+class TiedSettings:
     """The first base of our norm layers. It hands each new setting on to the layer's twins."""
 
     _trainable: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        for twin in of(self) if name in _SETTINGS else ():
-            if name in vars(twin) and vars(twin)[name] is not vars(self)[name]:
-                setattr(twin, name, vars(self)[name])
+        for other in of(self) if name in _SETTINGS else ():
+            if name in vars(other) and vars(other)[name] is not vars(self)[name]:
+                setattr(other, name, vars(self)[name])
 
     @property
     def trainable(self) -> bool:
         # A twin that has been converted to Keras's own class hands nothing on, so it is asked.
-        return next((twin for twin in of(self) if not isinstance(twin, InStep)), self)._trainable
+        return next(
+            (other for other in of(self) if not isinstance(other, TiedSettings)), self
+        )._trainable
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        super(InStep, type(self)).trainable.fset(self, value)  # type: ignore[misc]
+        super(TiedSettings, type(self)).trainable.fset(self, value)  # type: ignore[misc]

@@ -8,23 +8,23 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm.backends.direct import links, private_horovod
-from tf_syncnorm.backends.direct.detours import APART, Detour
 from tf_syncnorm.backends.direct.links import Link, Place
+from tf_syncnorm.backends.direct.routers import APART, Router
 
 _ELASTIC = "An elastic job keeps Horovod's all-reduce, which outlives a change of ranks."
 
 _links: dict[Place, Link] = {}
 
 
-def detour(hvd: Any, size: int) -> Detour:
+def router(hvd: Any, size: int) -> Router:
     """That of this rank, within its run of `size` ranks."""
     place = Place(hvd.rank(), hvd.size(), size)
     if cause := _hindrance(hvd, place) or links.obstacle():
-        return Detour(place, cause)
+        return Router(place, cause)
     if place not in _links:
         private_horovod.watch(_sit_out, _leave)
         _links[place] = Link(place, False, _frozen_limit(hvd), _late_limit())
-    return Detour(place, _links[place])
+    return Router(place, _links[place])
 
 
 def watch_early() -> None:

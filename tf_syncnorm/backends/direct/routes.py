@@ -6,12 +6,12 @@ import tensorflow as tf
 
 from tf_syncnorm import backends
 from tf_syncnorm.backends.direct import gpus
-from tf_syncnorm.backends.direct.detours import Detour
 from tf_syncnorm.backends.direct.links import Route
+from tf_syncnorm.backends.direct.routers import Router
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.strategy import devices, in_process
 from tf_syncnorm.backends.transport import Registered
-from tf_syncnorm.core.passes import Batch
+from tf_syncnorm.core.passes import ReplicaSet
 
 DIRECT, ALL_REDUCE = "direct", "all-reduce"
 Verdict = tuple[str, str]
@@ -19,31 +19,31 @@ Verdict = tuple[str, str]
 
 def find(distribution: tf.distribute.Strategy, backend: str, per_group: int | None) -> Verdict:
     """`DIRECT` or `ALL_REDUCE` for a traced step, and a sentence. Every process must call this."""
-    if backends.route_for(backend, distribution) is backends.Route.TPU:
+    if backends.engine_for(backend, distribution) is backends.Engine.TPU:
         return ALL_REDUCE, "A TPU adds the messages over its own links."
-    batches: list[Batch] = []
+    found: list[ReplicaSet] = []
 
     def replica() -> list[tf.Tensor]:
-        batch = backends.resolve(backend, per_group, Caller("check", "route", tf.float32, 1))
-        batches.append(batch)
+        replicas = backends.resolve(backend, per_group, Caller("check", "route", tf.float32, 1))
+        found.append(replicas)
         # Processes take two messages to agree on their route.
-        return [batch.all_sum_vector(tf.ones(1)) for _ in range(2)]
+        return [replicas.all_sum_vector(tf.ones(1)) for _ in range(2)]
 
     unconverted = tf.autograph.experimental.do_not_convert(replica)
     tf.function(lambda: distribution.run(unconverted), autograph=False)()
-    return describe(batches[0])
+    return describe(found[0])
 
 
-def describe(batch: Any) -> Verdict:
-    """For the `Batch` of a call that has run."""
-    transport = batch.transport
+def describe(replicas: Any) -> Verdict:
+    """For the `ReplicaSet` of a call that has run."""
+    transport = replicas.transport
     if isinstance(transport, Registered):
         return ALL_REDUCE, "The backend's own `all_sum` adds the messages."
     if isinstance(transport, in_process.InProcess):
         return _in_process(transport)
-    if transport.detour is None:
+    if transport.router is None:
         return ALL_REDUCE, "The strategy's `cross_device_ops` add the messages."
-    return _between_processes(transport.detour)
+    return _between_processes(transport.router)
 
 
 def _in_process(transport: in_process.InProcess) -> Verdict:
@@ -55,12 +55,12 @@ def _in_process(transport: in_process.InProcess) -> Verdict:
     return ALL_REDUCE, f"The strategy's all-reduce adds the messages of its GPUs. {obstacle}"
 
 
-def _between_processes(detour: Detour) -> Verdict:
-    if isinstance(detour.link, str):
-        return ALL_REDUCE, detour.link
-    if detour.link.route is not Route.DIRECT:
-        return ALL_REDUCE, detour.link.refusal
+def _between_processes(router: Router) -> Verdict:
+    if isinstance(router.link, str):
+        return ALL_REDUCE, router.link
+    if router.link.route is not Route.DIRECT:
+        return ALL_REDUCE, router.link.refusal
     who = (
-        "The processes" if detour.place.size == detour.place.replicas else "Each group's processes"
+        "The processes" if router.place.size == router.place.replicas else "Each group's processes"
     )
     return DIRECT, f"{who} add their messages in shared memory."

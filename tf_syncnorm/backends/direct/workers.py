@@ -8,26 +8,26 @@ import tensorflow as tf
 
 from tf_syncnorm.backends import private_ordering
 from tf_syncnorm.backends.direct import links, private_cluster
-from tf_syncnorm.backends.direct.detours import APART, Detour
 from tf_syncnorm.backends.direct.links import AllReduce, Link, Place
+from tf_syncnorm.backends.direct.routers import APART, Router
 
 _links: weakref.WeakKeyDictionary[Any, dict[Place, Link]] = weakref.WeakKeyDictionary()
 
 
-def detour(context: tf.distribute.ReplicaContext, size: int) -> Detour:
+def router(context: tf.distribute.ReplicaContext, size: int) -> Router:
     """That of the calling replica, within its run of `size` replicas."""
     replica = int(tf.get_static_value(context.replica_id_in_sync_group))
     place = Place(replica, context.num_replicas_in_sync, size)
     if cause := (None if _on_one_host(context.strategy, place) else APART) or links.obstacle():
-        return Detour(place, cause)
+        return Router(place, cause)
     own = _links.setdefault(context.strategy, {})
     if place not in own:
         # Each call of a function draws keys for its collectives, so the workers must make the same.
         own[place] = Link(place, steps_agree=True)
-    return Detour(place, own[place])
+    return Router(place, own[place])
 
 
-def all_sum(way: Detour, message: tf.Tensor, about: str, all_reduce: AllReduce) -> tf.Tensor:
+def all_sum(way: Router, message: tf.Tensor, about: str, all_reduce: AllReduce) -> tf.Tensor:
     """`way.all_sum`, such that no replica of this worker holds up another."""
     link = way.usable_link
     exchanged = _exchange_at_once(link, message, about) if tf.executing_eagerly() else None
@@ -42,7 +42,7 @@ def all_sum(way: Detour, message: tf.Tensor, about: str, all_reduce: AllReduce) 
             exchanged = link.exchange(message, about)
         return link.complete(*exchanged, way.among_members(all_reduce))
 
-    return private_ordering.in_turn(send, message, lane=f"link{link.index}")
+    return private_ordering.in_turn(send, message, chain=f"link{link.index}")
 
 
 def _exchange_at_once(link: Link | None, message: tf.Tensor, about: str) -> Any:

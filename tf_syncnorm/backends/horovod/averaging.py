@@ -17,7 +17,7 @@ def check(layer: Any) -> None:
         return
     if tf.distribute.has_strategy() or (model := private_step.model_in_stock_step()) is None:
         return
-    if model.trainable_weights and all(map(_is_plain, optimizers.optimizers(model))):
+    if model.trainable_weights and all(map(_is_plain, optimizers.of(model))):
         raise RuntimeError(
             f"'{model.name}' trains on {hvd.size()} Horovod ranks with an optimizer that does not "
             "average, so their weights would drift apart. Load it with `hvd.load_model`, or "

@@ -27,7 +27,7 @@ class Ranks:
                 f"'{caller.name}' cannot synchronise through Horovod inside a `jit_compile=True` "
                 "step. Use `jit_compile=False`."
             )
-        self.detour = ranks.detour(self.hvd, per_group or self.hvd.size())
+        self.router = ranks.router(self.hvd, per_group or self.hvd.size())
 
     @property
     def size(self) -> tf.Tensor:
@@ -49,7 +49,7 @@ class Ranks:
             name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"
         about, all_reduce = message_name(self.caller, phase), _named_all_sum(name, message.dtype)
         total = private_ordering.in_turn(
-            lambda own: self.detour.all_sum(own, about, all_reduce), message
+            lambda own: self.router.all_sum(own, about, all_reduce), message
         )
         total.set_shape(message.shape)
         return total
@@ -60,11 +60,11 @@ class Group(Ranks):
 
     @property
     def size(self) -> int:
-        return self.detour.place.size
+        return self.router.place.size
 
     @property
     def rank(self) -> int:
-        return self.detour.place.replica % self.size
+        return self.router.place.replica % self.size
 
 
 class Aside(Ranks):
@@ -72,9 +72,9 @@ class Aside(Ranks):
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         # Horovod refuses a name that is still under way, so messages of one name take turns.
-        lane = f"aside{message.dtype.name}w{self.caller.width}"
-        all_reduce = _named_all_sum(f"HorovodAllreduce_syncnorm_{lane}", message.dtype)
-        return tf.ensure_shape(private_ordering.in_turn(all_reduce, message, lane), message.shape)
+        chain = f"aside{message.dtype.name}w{self.caller.width}"
+        all_reduce = _named_all_sum(f"HorovodAllreduce_syncnorm_{chain}", message.dtype)
+        return tf.ensure_shape(private_ordering.in_turn(all_reduce, message, chain), message.shape)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from tf_syncnorm.core.passes import Phase
 class Collective:
     """Replicas that do not all meet in Python: those of several workers, or of a compiled step.
 
-    With `per_group`, they are this replica's run of so many. That needs `workers_can_detour`.
+    With `per_group`, they are this replica's run of so many. That needs `launches_own_all_reduce`.
     """
 
     remote = True
@@ -31,17 +31,19 @@ class Collective:
             self.size, self.rank = per_group, int(tf.get_static_value(self.rank)) % per_group
         inner = _traced_for_workers(context) and not private_threads.can_meet()
         self._inner = padded.InnerSum(context) if inner else None
-        self.detour = workers.detour(context, self.size) if workers_can_detour(context) else None
+        self.router = (
+            workers.router(context, self.size) if launches_own_all_reduce(context) else None
+        )
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
-        if not (detour := self.detour):
+        if not (router := self.router):
             if self._inner:  # In a session's graph.
                 return self._inner.all_reduce_for(message, phase.order)(message)
             return self.meeting.all_reduce(message)
 
         def send(message: tf.Tensor, all_reduce: AllReduce) -> tf.Tensor:
             about = message_name(self.meeting.caller, phase)
-            return workers.all_sum(detour, message, about, all_reduce)
+            return workers.all_sum(router, message, about, all_reduce)
 
         if self._inner:
             self.meeting.check_surroundings()
@@ -57,7 +59,7 @@ class Collective:
         return instance_keys.all_sum(self.context, message, self.size, send)
 
 
-def workers_can_detour(context: tf.distribute.ReplicaContext) -> bool:
+def launches_own_all_reduce(context: tf.distribute.ReplicaContext) -> bool:
     """Whether we launch the all-reduce between workers ourselves, and so can also leave it out."""
     eager = tf.compat.v1.executing_eagerly_outside_functions() and not tracing.in_xla()
     return (

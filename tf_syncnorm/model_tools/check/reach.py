@@ -120,8 +120,8 @@ def _backend(layer: Layer, strategy: tf.distribute.Strategy) -> str:
     if not asks_for_sync(layer):
         return "its own"
     named = getattr(layer, "backend", "strategy") if layer.synchronized else "horovod"
-    route = backends.route_for(named, strategy if layer.synchronized else None)
-    names = {backends.Route.REGISTERED: named, backends.Route.HOROVOD: "Horovod"}
+    route = backends.engine_for(named, strategy if layer.synchronized else None)
+    names = {backends.Engine.REGISTERED: named, backends.Engine.HOROVOD: "Horovod"}
     return names.get(route, strategy_name(strategy))
 
 

@@ -107,7 +107,7 @@ class Survey(Forward):
 
 
 def _own_moments(shard: Shard) -> tf.Tensor:
-    return shard.normalize(passes.Batch()).moments
+    return shard.normalize(passes.ReplicaSet()).moments
 
 
 def _squared_distance(own: Tally, mean: np.ndarray, variance: np.ndarray) -> float:

@@ -31,7 +31,7 @@ from tf_syncnorm.model_tools.shared import tree
 
 Model = TypeVar("Model", bound=Layer)
 Patterns = str | Sequence[str] | None
-Chosen = dict[Layer, tree.Route]  # The layers to convert, and the first route to each.
+Chosen = dict[Layer, tree.LayerPath]  # The layers to convert, and the first route to each.
 
 OPTIONS = {
     "sync": (*subclasses.SETTINGS, "momentum", "epsilon"),

@@ -21,7 +21,7 @@ from tf_syncnorm.model_tools.convert import (
     states,
 )
 from tf_syncnorm.model_tools.convert.states import NORMS, State
-from tf_syncnorm.model_tools.shared.tree import OURS, Route
+from tf_syncnorm.model_tools.shared.tree import OURS, LayerPath
 
 
 # Saved configs hold this name.
@@ -104,7 +104,7 @@ def update(block: Layer) -> None:
     private_in_place.set_class(block, _converted_class(block) if changed else original)
 
 
-def _update_parts(routes: list[Route]) -> None:
+def _update_parts(routes: list[LayerPath]) -> None:
     """A part of a loaded block may be saved on its own later."""
     for part in blocks((route[1:] for route in routes), {}):
         update(part)

@@ -12,7 +12,7 @@ from tf_syncnorm._compat.models import AnyBatchNorm, Layer, built_shape, strateg
 from tf_syncnorm._compat.stock import STATISTICS, TOO_NARROW
 from tf_syncnorm._compat.weights import copies
 from tf_syncnorm.model_tools.convert import derived
-from tf_syncnorm.model_tools.shared.private_copies import _WEIGHT_LISTS
+from tf_syncnorm.model_tools.shared.private_copies import WEIGHT_LISTS
 
 
 def prepare(layer: Layer, new: Layer) -> None:
@@ -122,7 +122,7 @@ def _remove(layer: Layer, weights: list[str]) -> None:
 def _replace(layer: Layer, weights: dict[str, Any]) -> None:
     """Each weight takes the place of the old one, because files go by their order."""
     successors = {id(getattr(layer, name)): weight for name, weight in weights.items()}
-    lists = {name: list(vars(layer)[name]) for name in _WEIGHT_LISTS}
+    lists = {name: list(vars(layer)[name]) for name in WEIGHT_LISTS}
     _remove(layer, list(weights))
     if locked := KERAS_3 and layer._tracker.locked:  # A built layer refuses new weights.
         layer._tracker.unlock()

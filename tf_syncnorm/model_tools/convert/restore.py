@@ -41,7 +41,7 @@ class Restorer:
     """The work on one model. `notify` is given the routes to the layers that have changed."""
 
     def __init__(
-        self, model: Layer, saved: list[State], notify: Callable[[list[tree.Route]], None]
+        self, model: Layer, saved: list[State], notify: Callable[[list[tree.LayerPath]], None]
     ) -> None:
         self.model, self.saved, self.notify = model, saved, notify
         # These two are weak, or `tree.routes` would find their layers inside a watched one.

@@ -146,11 +146,11 @@ def _trace(layer: Layer) -> tuple[tf.Graph, bool]:
             calls.append(training)
             return inputs
 
-    twin = private_copies.trainable_twin(
+    copy = private_copies.trainable_copy(
         layer, type("Twin", (derived.original_class(layer), Hollow), {})
     )
     shape = [_SAMPLES, *(size or 8 for size in compat.built_shape(layer)[1:])]
-    function = tf.function(lambda x: twin(x, training=True))
+    function = tf.function(lambda x: copy(x, training=True))
     graph = function.get_concrete_function(tf.TensorSpec(shape, layer.compute_dtype)).graph
     return graph, bool(calls)
 

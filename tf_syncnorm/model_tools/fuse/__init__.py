@@ -97,7 +97,7 @@ def _obstacle(model: Layer, nested: bool) -> str | None:
 class _Fusion:
     """The work on one model and those inside it."""
 
-    def __init__(self, model: Layer, found: dict[Layer, list[tree.Route]]) -> None:
+    def __init__(self, model: Layer, found: dict[Layer, list[tree.LayerPath]]) -> None:
         self.left = defaultdict[str, list[Layer]](list)  # What stays as it is, by reason.
         self._masked = masks.masked(model)
         self._done: dict[Layer, Layer | None] = {}
@@ -124,9 +124,9 @@ class _Fusion:
     def _fuse(self, model: Layer) -> Layer | None:
         nested = {layer: fused for layer in model.layers if (fused := self.of(layer))}
         if chosen := self._units(model):
-            made = {norm: private_copies.make(norm) for norm in chosen}
-            for norm, twin in made.items():
-                twin._set_activation(units.activation(chosen[norm][0]))
+            made = {norm: private_copies.tied_copy(norm) for norm in chosen}
+            for norm, copy in made.items():
+                copy._set_activation(units.activation(chosen[norm][0]))
             calls = [unit for own in chosen.values() for unit in own]
             if fused := rebuild.rebuild(model, calls, nested | made):
                 return fused

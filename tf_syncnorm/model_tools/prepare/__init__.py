@@ -5,9 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, keras, optimizers
 from tf_syncnorm._compat.models import is_stock
-from tf_syncnorm._compat.optimizers import optimizers as optimizers_of
 from tf_syncnorm.backends.strategy.devices import spans_processes
 from tf_syncnorm.model_tools.prepare import chief, private_trainer
 
@@ -73,12 +72,12 @@ def fault(model: Any) -> str | None:
         return None
     if spans_processes(model.distribute_strategy):
         return "Keras 3's `fit` and `evaluate` fail on several workers"
-    optimizers = optimizers_of(model)
-    if any(optimizer.gradient_accumulation_steps for optimizer in optimizers):
+    used = optimizers.of(model)
+    if any(optimizer.gradient_accumulation_steps for optimizer in used):
         return "Keras 3's `gradient_accumulation_steps` fails on several replicas"
-    if any(map(private_trainer.clips, optimizers)):
+    if any(map(private_trainer.clips, used)):
         return "Keras 3 clips each replica's part of the gradient, and not their sum"
-    if any(isinstance(own, keras.mixed_precision.LossScaleOptimizer) for own in optimizers):
+    if any(isinstance(own, keras.mixed_precision.LossScaleOptimizer) for own in used):
         return "Keras 3's loss scaling sees an overflow only if it is on the first replica"
     if private_trainer.miscounts(model):
         return f"Keras {keras.version()} reports a wrong loss and wrong metrics on several replicas"

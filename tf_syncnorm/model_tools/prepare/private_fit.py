@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras
-from tf_syncnorm._compat.optimizers import _OPTIMIZERS
+from tf_syncnorm._compat.optimizers import OPTIMIZERS
 
 # The callbacks that would write their files on every worker. Keras 2's others know of the chief.
 _CHECKPOINTS = ("BackupAndRestore", "ModelCheckpoint", "OrbaxCheckpoint") if KERAS_3 else ()
@@ -26,7 +26,7 @@ def create_variables(model: Any) -> None:
     if state := getattr(model, "_training_state", None):
         state.read_checkpoint_manager.checkpoint.save_counter  # noqa: B018 (reading creates it)
     optimizer = model.optimizer
-    if not (model.built and isinstance(optimizer, _OPTIMIZERS)):
+    if not (model.built and isinstance(optimizer, OPTIMIZERS)):
         return
     if not hasattr(optimizer, "build"):
         optimizer._create_all_weights(model.trainable_variables)

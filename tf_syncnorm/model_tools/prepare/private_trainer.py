@@ -128,7 +128,7 @@ def clips(optimizer: Any) -> bool:
 
 
 def _mend_optimizers(model: Any) -> None:
-    for optimizer in optimizers.optimizers(model):
+    for optimizer in optimizers.of(model):
         own = vars(optimizer)
         if (optimizer.gradient_accumulation_steps or clips(optimizer)) and "apply" not in own:
             own["apply"] = functools.partial(_apply_once, optimizer.apply)

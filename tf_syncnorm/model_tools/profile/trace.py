@@ -86,7 +86,7 @@ class Trace:
         """The layer's training pass, with messages that go nowhere."""
         shard = Shard(layer, inputs, mask, shortcut)
         if not layer.synchronized:
-            return shard.output(passes.run([shard.norm()], passes.Batch(), ordinary)[0].ys)
+            return shard.output(passes.run([shard.norm()], passes.ReplicaSet(), ordinary)[0].ys)
         if isinstance(layer, BatchNormalization):
             return self._rehearse([shard])[0]
         self.context.sent = self.messages[layer]

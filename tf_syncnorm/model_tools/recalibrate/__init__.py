@@ -118,7 +118,7 @@ class Recalibration(Forward):
         """The one that reaches the processes that the layers synchronise with."""
         named = {x.backend for x in self.layers if isinstance(x, BatchNormalization)} or {"auto"}
         built_in = named.intersection(backends.BUILT_IN)
-        if len({backends.route_for(b, self.strategy) for b in built_in} | (named - built_in)) > 1:
+        if len({backends.engine_for(b, self.strategy) for b in built_in} | (named - built_in)) > 1:
             raise ValueError(
                 f"The layers use different backends, {sorted(named)}, so it is not clear whose "
                 "data counts. Freeze those of all but one, and recalibrate each set in turn."

@@ -132,7 +132,9 @@ class Forward:
             raise ValueError(obstacle)
         shard = self.shard(layer, inputs, mask, shortcut)
         name = f"{self.tool}'s layer {self.layers.index(layer)}"
-        y, moments = shard.normalize(shard.batch(name) if layer.synchronized else passes.Batch())
+        y, moments = shard.normalize(
+            shard.batch(name) if layer.synchronized else passes.ReplicaSet()
+        )
         # Every replica of a group reports the group's moments. All elements are then counted
         # equally often, which leaves their mean and variance as they are.
         self.note(shard, moments)

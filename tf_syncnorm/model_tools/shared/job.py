@@ -56,7 +56,7 @@ class Job:
             return strategy.experimental_local_results(totals)[0].numpy()
         if local < strategy.num_replicas_in_sync:
             return strategy.reduce("SUM", shares(), axis=None).numpy()
-        over_horovod = backends.route_for(self.backend, None) is backends.Route.HOROVOD
+        over_horovod = backends.engine_for(self.backend, None) is backends.Engine.HOROVOD
         return all_sum(tf.constant(values)).numpy() if over_horovod else values
 
     def gather(self, values: Any, name: str) -> np.ndarray:

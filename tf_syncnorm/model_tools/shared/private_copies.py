@@ -1,31 +1,29 @@
 """Copies a layer through its private attributes, so that the copy has the very same weights."""
 
 import inspect
-import weakref
 from typing import Any
 
 from tf_syncnorm._compat import KERAS_3
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.layers.tied import _families
-from tf_syncnorm.model_tools.shared import private_copies
+from tf_syncnorm.layers import tied
 
-_WEIGHT_LISTS = [
+WEIGHT_LISTS = [
     f"_{kind}_{'variables' if KERAS_3 else 'weights'}" for kind in ("trainable", "non_trainable")
 ]
 # What ties a layer to its graphs, its calls and its own attributes.
 _BOOKKEEPING = (
     *("_inbound_nodes", "_outbound_nodes", "_tracke", "_self_", "_obj_reference_counts"),
     *("_layers", "_metrics", "_seed_generators", "_loss", "_thread_local", "_saved_model_"),
-    *("_auto_config", "_auto_get_config", *_WEIGHT_LISTS),
+    *("_auto_config", "_auto_get_config", *WEIGHT_LISTS),
 )
 
 
-def twin(layer: Layer) -> Layer:
+def copy_sharing_weights(layer: Layer) -> Layer:
     """Another layer with the settings and the very weights of a norm layer, in no graph yet."""
     new = type(layer)(name=layer.name)
     if KERAS_3:
         # First, or the gamma of a frozen layer would be filed among the statistics.
-        for name in _WEIGHT_LISTS:
+        for name in WEIGHT_LISTS:
             for weight in getattr(layer, name):
                 new._tracker.add_to_store(name[1:], weight)
     weights = {id(weight) for weight in layer.weights}
@@ -35,12 +33,12 @@ def twin(layer: Layer) -> Layer:
             setattr(new, name, value)
         elif not (wrapped_method or name.startswith(_BOOKKEEPING)):
             vars(new)[name] = value
-    for name in _WEIGHT_LISTS:
+    for name in WEIGHT_LISTS:
         getattr(new, name)[:] = getattr(layer, name)
     return new
 
 
-def trainable_twin(layer: Layer, kind: type) -> Layer:
+def trainable_copy(layer: Layer, kind: type) -> Layer:
     """An object of the class `kind` that shares the weights of `layer`, but not its attributes."""
     new: Layer = object.__new__(kind)
     vars(new).update(_attributes(layer), _trainable=True)
@@ -51,8 +49,7 @@ def _attributes(layer: Layer) -> dict[str, Any]:
     return {n: v.copy() if type(v) in (list, set, dict) else v for n, v in vars(layer).items()}
 
 
-def make(layer: Layer) -> Layer:
-    new = private_copies.twin(layer)
-    _families[new] = _families.setdefault(layer, weakref.WeakSet([layer]))
-    _families[new].add(new)
+def tied_copy(layer: Layer) -> Layer:
+    """A copy that shares the weights of `layer`, and from now on its settings too."""
+    tied.tie(layer, new := copy_sharing_weights(layer))
     return new

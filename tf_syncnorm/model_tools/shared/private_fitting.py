@@ -4,8 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
-from tf_syncnorm._compat.optimizers import optimizers
+from tf_syncnorm._compat import KERAS_3, keras, optimizers
 
 
 def variables(model: Any) -> list[Any]:
@@ -15,7 +14,7 @@ def variables(model: Any) -> list[Any]:
     else:  # Its lists leave out the learning rate and the loss scale, and need a built model.
         tracked = tf.train.TrackableView(model).descendants()
         found = [value for value in tracked if isinstance(value, tf.Variable)]
-    for optimizer in optimizers(model):
+    for optimizer in optimizers.of(model):
         found += optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     return list({id(variable): variable for variable in found}.values())
 

@@ -16,7 +16,7 @@ from tf_syncnorm.layers.group_norm import GroupNormalization
 OURS = (BatchNormalization, GroupNormalization)
 
 
-class Route(tuple[Layer, ...]):
+class LayerPath(tuple[Layer, ...]):
     """The layers that lead from a model down to a layer, both included.
 
     Attributes:
@@ -27,7 +27,7 @@ class Route(tuple[Layer, ...]):
     labels: tuple[str, ...]
 
 
-Found = dict[Layer, list[Route]]
+Found = dict[Layer, list[LayerPath]]
 
 
 def routes(model: Layer) -> Found:
@@ -39,13 +39,13 @@ def routes(model: Layer) -> Found:
         )
     found: Found = {}
 
-    def visit(route: Route) -> None:
+    def visit(route: LayerPath) -> None:
         found.setdefault(route[-1], []).append(route)
         for child in children(route[-1]):
             if child not in route:
-                visit(Route((*route, child)))
+                visit(LayerPath((*route, child)))
 
-    visit(Route((model,)))
+    visit(LayerPath((model,)))
     searched = 0
     while searched < len(found):
         holders, searched = list(found)[searched:], len(found)
@@ -54,12 +54,12 @@ def routes(model: Layer) -> Found:
             attributes = [value for key, value in vars(holder).items() if key != "loss"]
             for layer in within(attributes, tf.keras.layers.Layer):
                 if layer not in found and found.keys().isdisjoint(descendants(layer)):
-                    visit(Route((*found[holder][0], layer)))
+                    visit(LayerPath((*found[holder][0], layer)))
     _label([route for own in found.values() for route in own])
     return found
 
 
-def _label(every: list[Route]) -> None:
+def _label(every: list[LayerPath]) -> None:
     namesakes: dict[tuple[Layer, str], dict[Layer, int]] = defaultdict(dict)
     for holder, layer in (route[-2:] for route in every if len(route) > 1):
         numbers = namesakes[holder, layer.name]
@@ -81,7 +81,7 @@ def is_leaf(layer: Layer) -> bool:
     return not (children(layer) or isinstance(layer, tf.keras.layers.InputLayer))
 
 
-def path(route: Route) -> str:
+def path(route: LayerPath) -> str:
     """Such as "backbone/conv1_bn". The model's own name appears only for the model."""
     return "/".join(route.labels[1:] or route.labels)
 

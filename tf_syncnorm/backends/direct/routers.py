@@ -1,4 +1,4 @@
-"""The way of one replica's messages between processes: direct if possible, else by all-reduce."""
+"""Routes one replica's messages between processes: direct if possible, else by all-reduce."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tf_syncnorm.core.statistics import kept
 APART = "The replicas do not all lie on one machine, to judge by the names of their hosts."
 
 
-class Detour(NamedTuple):
+class Router(NamedTuple):
     """Adds a sealed message among the `place.members`, around the all-reduce where it can.
 
     Attributes:
