@@ -57,10 +57,12 @@ test-one: $(VENV)/$(NEEDS)
 	$(RUN) -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder \
 	    -m "not huge$(if $(SELECT), and $(SELECT))" $(PYTEST)
 
-QUICK = batch_norm kernels oracle_cases pyramids group_norm ops inputs compat promises
+QUICK = layers/test_batch_norm.py core/test_kernels.py layers/test_oracle_cases.py \
+    layers/test_lists.py layers/test_group_norm.py test_ops.py layers/test_inputs.py compat \
+    project/test_promises.py
 test-quick:
 	$(MAKE) test-one NEEDS=.test SELECT="not processes$(if $(SELECT), and $(SELECT))" \
-	    PYTEST="-n 2 $(QUICK:%=tests/test_%.py) $(PYTEST)"
+	    PYTEST="-n 2 $(QUICK:%=tests/%) $(PYTEST)"
 
 # It needs no second build of Horovod.
 test-oldest:
@@ -70,16 +72,16 @@ test-oldest:
 .PHONY: test-gpu test-huge
 GPU_MB ?= 2048
 test-gpu: $(VENV)/.test
-	TEST_ON_GPU=$(GPU_MB) XLA_FLAGS="$$XLA_FLAGS" $(RUN) -m pytest -q tests/test_kernels.py tests/test_oracle_cases.py tests/test_layout.py $(PYTEST)
+	TEST_ON_GPU=$(GPU_MB) XLA_FLAGS="$$XLA_FLAGS" $(RUN) -m pytest -q tests/core/test_kernels.py tests/layers/test_oracle_cases.py tests/core/native/test_layout.py $(PYTEST)
 
 test-huge: $(VENV)/.test
-	$(RUN) -m pytest -q -m huge tests/test_kernels.py
+	$(RUN) -m pytest -q -m huge tests/core/test_kernels.py
 
 # tensorflow-tpu ends at 2.20. The simulator takes the plain build, which looks for no TPU.
 .PHONY: test-tpu
 test-tpu:
-	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=3 SELECT= PYTEST="-n 0 tests/test_tpu.py $(PYTEST)"
-	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=2 SELECT="not once" PYTEST="-n 0 tests/test_tpu.py $(PYTEST)"
+	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=3 SELECT= PYTEST="-n 0 tests/backends/test_tpu.py $(PYTEST)"
+	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=2 SELECT="not once" PYTEST="-n 0 tests/backends/test_tpu.py $(PYTEST)"
 
 test-all: test test-tpu
 	$(MAKE) test-one TF=2.19
@@ -89,7 +91,7 @@ lint: .venv/lint/.ready
 	.venv/lint/bin/ruff check .
 	.venv/lint/bin/ruff format --check .
 	.venv/lint/bin/mypy
-	.venv/lint/bin/clang-format --dry-run --Werror tf_syncnorm/core/native/src/* tests/*.cc \
+	.venv/lint/bin/clang-format --dry-run --Werror tf_syncnorm/core/native/src/* tests/support/*.cc \
 	    tools/*/*.cc tools/*/*.h
 
 # Only the part `chains` needs PyTorch, which takes some GB.
@@ -108,7 +110,7 @@ soak-workers: $(VENV)/.test
 	TF_SYNCNORM_DIRECT=0 $(RUN) -m tools.soak_workers $(ARGS)
 
 sweep: $(VENV)/.horovod
-	RANDOM_MODELS=60 $(RUN) -m pytest -q tests/test_messages.py tests/test_direct.py -k between_processes
+	RANDOM_MODELS=60 $(RUN) -m pytest -q tests/backends/test_messages.py tests/backends/direct/test_direct.py -k between_processes
 
 # An environment that borrows all else, so that the usual one keeps its Horovod.
 nccl: export HOROVOD_GPU_OPERATIONS = NCCL
@@ -119,7 +121,7 @@ nccl: $(VENV)/.test
 	$(VENV)-nccl/bin/python -m pip install --quiet nvidia-nccl-cu12
 	$(VENV)-nccl/bin/python tools/install_horovod.py --replace
 	$(VENV)-nccl/bin/python -c "import horovod.tensorflow as hvd; assert hvd.nccl_built()"
-	$(VENV)-nccl/bin/python -m pytest -q tests/test_horovod_recipe.py
+	$(VENV)-nccl/bin/python -m pytest -q tests/backends/horovod/test_recipe.py
 
 .venv/tf%/.tensorflow:
 	$(PYTHON) -m venv $(@D)

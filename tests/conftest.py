@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -27,24 +28,30 @@ hypothesis.settings.load_profile("quick")
 # xdist hands out whole files. The slowest go first, so that no core idles at the end, and those
 # with several ranks lie apart.
 SLOWEST = (
-    *(
-        "horovod",
-        "native_sources",
-        "direct",
-        "oracle_cases",
-        "tpu",
-        "messages",
-        "native_build",
-        "kernels",
-    ),
-    *("multi_worker", "fuse", "install", "segmentation", "convert", "tfmot", "export"),
-    *("recompute", "released", "recalibrate"),
+    "backends/horovod/test_horovod.py",
+    "core/native/test_sources.py",
+    "backends/direct/test_direct.py",
+    "layers/test_oracle_cases.py",
+    "backends/test_tpu.py",
+    "backends/test_messages.py",
+    "core/native/test_build.py",
+    "core/test_kernels.py",
+    "backends/strategy/test_multi_worker.py",
+    "model_tools/test_fuse.py",
+    "project/test_install.py",
+    "project/test_segmentation.py",
+    "model_tools/convert/test_convert.py",
+    "layers/test_tfmot.py",
+    "layers/test_export.py",
+    "layers/recompute/test_recompute.py",
+    "project/test_released.py",
+    "model_tools/recalibrate/test_recalibrate.py",
 )
 
 
 def pytest_collection_modifyitems(items):
-    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    places = {Path(__file__).parent / name: place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
     for item in items:
         item.runtest = functools.partial(with_room, item.runtest)
 

@@ -3,9 +3,9 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests import oracle
-from tests.cases import assert_close, find
-from tests.helpers import both_modes, gathered, spread
+from tests.support import oracle
+from tests.support.cases import assert_close, find
+from tests.support.helpers import both_modes, gathered, spread
 
 pytestmark = pytest.mark.once
 

@@ -1,0 +1,189 @@
+"""No two layers swap messages, and no wait is nameless. See tests/support/workers/messages.py."""
+
+import copy
+import json
+import re
+import types
+import warnings
+
+import pytest
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from tests.support import random_models
+from tests.support.helpers import R, built, spread
+from tests.support.reports import Reports
+from tests.support.workers import checks, messages
+from tf_syncnorm.backends import horovod, launchers, watchdog
+
+ENGINES = ("horovod", "multi_worker")
+
+
+@pytest.fixture
+def world(mirrored):
+    return checks.World(None, 0, 2, strategy=mirrored(2))
+
+
+@pytest.mark.parametrize("check", [*messages.RIGHT, *messages.REFUSED])
+def test_in_one_process(world, check):
+    (messages.RIGHT | messages.REFUSED)[check](world)
+
+
+def test_a_replica_that_is_left_waiting_in_one_process_is_named(world, caplog):
+    heads = messages.Heads(world)
+    with pytest.raises(RuntimeError, match="different number of"):
+        world.on_replicas(lambda rank: heads.gradients(rank, [{0: 1, 1: 1}, {1: 1}][rank]))
+    assert re.search(f"backward message of 'bn' never had an answer.*{messages.CURE}", caplog.text)
+
+
+@pytest.mark.parametrize("seed", range(16 if checks.ONCE else 6))
+def test_random_models_match_one_device(mirrored, seed):
+    world = checks.World(None, 0, 2 + seed % 3, strategy=mirrored(2 + seed % 3))
+    random_models.check(world, seed, messages.MODES["eager" if seed % 4 else "function"], sum)
+
+
+def test_random_models_would_show_a_missing_sync(mirrored, monkeypatch):
+    monkeypatch.setattr(sn.backends, "resolve", lambda *_: sn.backends.ReplicaSet())
+    with pytest.raises(AssertionError, match="seed 1"):
+        random_models.check(checks.World(None, 0, 3, strategy=mirrored(3)), 1, checks.eager, sum)
+
+
+def test_a_copy_of_a_layer_is_another_layer(mirrored):
+    layers = [layer := sn.SyncBatchNormalization(), copy.deepcopy(layer)]
+    assert layers[0]._identity is not layers[1]._identity
+
+
+@pytest.mark.once
+def test_a_recomputed_block_claims_no_earlier_weights(world):
+    first, second = built(world.strategy), built(world.strategy)
+
+    def replica(x):
+        with tf.GradientTape() as tape:
+            first(x, training=True)
+            y = tf.recompute_grad(lambda x: second(x, training=True))(x)
+        assert tape.gradient(y, first.trainable_weights) == [None, None]
+
+    tf.function(lambda: world.strategy.run(replica, (spread(world.strategy, R),)))()
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    return Reports(tmp_path_factory, "messages")
+
+
+@pytest.mark.once
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    "check",
+    [f"{engine}/{name}" for engine in ENGINES for job in messages.jobs(engine) for name in job],
+)
+def test_between_processes(reports, check):
+    reports.assert_passed(check, ranks=2)
+
+
+@pytest.mark.once
+@pytest.mark.processes
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_layer_that_is_left_waiting_names_itself(reports, engine):
+    said = reports.read(f"{engine}/stall", 0)
+    assert re.match(f"The backward message of 'boxes' has had no answer.*{messages.CURE}", said)
+    assert not reports.failure
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("value", ["5m", "-1", "nan"])
+def test_a_mistyped_timeout_is_named(monkeypatch, value):
+    monkeypatch.setenv("TF_SYNCNORM_TIMEOUT", value)
+    with pytest.raises(ValueError, match=f"number of seconds.*TF_SYNCNORM_TIMEOUT='{value}'"):
+        watchdog.Watchdog()
+
+
+@pytest.mark.once
+@pytest.mark.processes
+def test_the_timeout_ends_a_process_whose_backend_cannot_be_aborted(reports):
+    assert reports.read("horovod/timed_out", 0) == 1
+
+
+def cluster(task, **jobs):
+    return json.dumps({"cluster": {k: ["x"] * n for k, n in jobs.items()}, "task": {"type": task}})
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("name", "value", "told"),
+    [
+        ("TF_CONFIG", cluster("worker", worker=1, evaluator=1), 0),
+        ("TF_CONFIG", cluster("evaluator", worker=2, evaluator=1), 0),
+        ("TF_CONFIG", "{not json", 0),
+        ("OMPI_COMM_WORLD_SIZE", "2", 1),
+        ("PMI_SIZE", "2", 1),
+        ("SLURM_STEP_NUM_TASKS", "2", 1),
+        ("OMPI_COMM_WORLD_SIZE", "1", 0),
+    ],
+)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_one_of_several_processes_that_reaches_no_other_is_told_once(
+    mirrored, monkeypatch, name, value, told, replicas
+):
+    strategy = mirrored(2) if replicas == 2 else tf.distribute.get_strategy()
+    layers = built(strategy, synchronized=False), built(strategy, backend="strategy")
+    monkeypatch.setenv(name, value)
+    monkeypatch.setattr(launchers, "_told", [])
+    counts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for layer in (*layers, layers[1]):
+            strategy.run(layer, (tf.ones((2, 1)),), {"training": True})
+            counts.append(
+                sum(f"{name} says that this process is one of 2" in str(w.message) for w in caught)
+            )
+    assert counts == [0, told, told]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("job", [cluster("worker", worker=2), cluster("chief", chief=1, worker=1)])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_worker_that_reaches_no_other_is_refused(mirrored, monkeypatch, job, replicas):
+    strategy = mirrored(2) if replicas == 2 else tf.distribute.get_strategy()
+    local, layer = built(strategy, synchronized=False), built(strategy)
+    call = (tf.ones((2, 1)),), {"training": True}
+    monkeypatch.setenv("TF_CONFIG", job)
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    strategy.run(local, *call)
+    strategy.run(layer, call[0], {"training": False})
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"TF_CONFIG .* one of 2.*del os.environ"):
+            strategy.run(layer, *call)
+    assert layer.moving_mean.numpy() == 0
+    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
+    monkeypatch.delenv("TF_CONFIG")
+    strategy.run(layer, *call)
+    assert layer.moving_mean.numpy() > 0
+
+
+@pytest.mark.once
+def test_a_horovod_rank_is_alone_only_if_it_asks_for_its_strategy(mirrored, monkeypatch):
+    class Alone(sn.Communicator):
+        size, rank = 1, 0
+
+        def all_sum(self, tensor, name):
+            return tensor
+
+    monkeypatch.setattr(sn.backends, "_factories", {"alone": Alone})
+    monkeypatch.setattr(horovod, "running", lambda: types.SimpleNamespace(size=lambda: 2))
+    monkeypatch.setattr(launchers, "_told", [])
+    with pytest.raises(RuntimeError, match="Horovod .* one of 2.*synchronized=False"):
+        sn.SyncBatchNormalization(backend="alone")(tf.ones((2, 1)), training=True)
+    layer = built(mirrored(2), backend="strategy")
+    with pytest.warns(UserWarning, match="Horovod .* one of 2"):
+        mirrored(2).run(layer, (tf.ones((2, 1)),), {"training": True})
+
+
+@pytest.mark.once
+def test_one_worker_may_export_a_training_graph_alone(monkeypatch, tmp_path):
+    holder = tf.Module()
+    layer = holder.layer = built(tf.distribute.get_strategy())
+    holder.run = tf.function(lambda x: layer(x, training=True), [tf.TensorSpec([2, 1])])
+    monkeypatch.setenv("TF_CONFIG", cluster("worker", worker=2))
+    tf.saved_model.save(holder, str(tmp_path))
+    assert (tmp_path / "saved_model.pb").exists()

@@ -1,0 +1,1 @@
+"""Tests of the commands of `python -m tf_syncnorm`."""

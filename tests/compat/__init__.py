@@ -1,0 +1,1 @@
+"""Tests of what the package takes from private parts of TensorFlow and Keras."""

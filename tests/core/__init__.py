@@ -1,0 +1,1 @@
+"""Tests of the pass, and of the kernels that compute it."""

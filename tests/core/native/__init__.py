@@ -1,0 +1,1 @@
+"""Tests of the C++ and CUDA kernels, and of their build."""

@@ -1,0 +1,139 @@
+"""Weights move between our layers and the stock ones, and between replica counts."""
+
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_syncnorm as sn
+from tests.support.helpers import (
+    KERAS_3,
+    assert_same_weights,
+    copies,
+    keras,
+    small_model,
+    stock_batch_norm,
+    trained,
+)
+from tf_syncnorm.layers import private_tfmot
+
+PAIRS = {
+    "batch": (sn.SyncBatchNormalization, keras.layers.BatchNormalization),
+    "synchronized": (
+        sn.SyncBatchNormalization,
+        lambda: keras.layers.BatchNormalization(synchronized=True),
+    ),
+    "group": (lambda: sn.GroupNormalization(2), lambda: keras.layers.GroupNormalization(2)),
+}
+
+
+def through_weights_file(source, target, folder):
+    source.save_weights(str(folder / "model.weights.h5"))
+    target.load_weights(str(folder / "model.weights.h5"))
+
+
+def through_checkpoint(source, target, folder):
+    path = tf.train.Checkpoint(model=source).write(str(folder / "checkpoint"))
+    tf.train.Checkpoint(model=target).read(path).assert_consumed()
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("direction", [1, -1], ids=["to_stock", "from_stock"])
+@pytest.mark.parametrize("move", [through_weights_file, through_checkpoint])
+def test_weights_go_both_ways(mirrored, tmp_path, pair, direction, move):
+    with mirrored(2).scope():
+        source, target = (small_model(norm) for norm in PAIRS[pair][::direction])
+    rng = np.random.default_rng(0)
+    source.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in source.weights])
+    move(source, target, tmp_path)
+    for mine, theirs in zip(target.weights, source.get_weights(), strict=True):
+        np.testing.assert_array_equal(copies(mine), [theirs] * 2)
+
+
+@pytest.fixture(scope="module")
+def saved_on_four(mirrored, tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("saved") / "model.keras")
+    with mirrored(4).scope():
+        trained(small_model(sn.SyncBatchNormalization)).save(path)
+    return path, trained(trained(small_model(stock_batch_norm)))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_training_resumes_on_another_number_of_replicas(mirrored, saved_on_four, replicas):
+    path, unbroken = saved_on_four
+    with (mirrored(2) if replicas == 2 else tf.distribute.get_strategy()).scope():
+        model = trained(keras.models.load_model(path))
+    assert type(model.layers[2]) is sn.SyncBatchNormalization
+    assert_same_weights(model, unbroken)
+
+
+def test_groups_that_no_longer_fit_are_refused_until_converted(mirrored, tmp_path):
+    path = str(tmp_path / "model.keras")
+    with mirrored(4).scope():
+        saved = trained(small_model(lambda: sn.SyncBatchNormalization(replicas_per_group=2)))
+        saved.save(path)
+    model, reference = keras.models.load_model(path), small_model(stock_batch_norm)
+    with pytest.raises(ValueError, match=r"sn.convert\(model, replicas_per_group="):
+        trained(model)
+    reference.set_weights(saved.get_weights())
+    assert_same_weights(trained(sn.convert(model, replicas_per_group=None)), trained(reference))
+
+
+@pytest.mark.parametrize("elsewhere", ["before", "after", "another_parallel"])
+def test_a_layer_of_a_parallel_that_is_used_elsewhere_is_never_split(tmp_path, elsewhere):
+    shared, second, third = (sn.SyncBatchNormalization() for _ in range(3))
+    x = keras.Input((3,))
+    ys = sn.Parallel([shared, second])([shared(x) if elsewhere == "before" else x, x])
+    if elsewhere == "after":
+        ys = [shared(ys[0]), ys[1]]
+    if elsewhere == "another_parallel":
+        ys = sn.Parallel([third, shared])(ys)
+    model, rng = keras.Model(x, ys), np.random.default_rng(0)
+    model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
+    model.save(path := str(tmp_path / "model.keras"))
+    loaded, data = keras.models.load_model(path), tf.constant(rng.normal(size=(4, 3)), "float32")
+    np.testing.assert_array_equal(loaded(data, training=True), model(data, training=True))
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+
+    (old := tmp_path / "old.h5").write_text("last night's")
+    splitting = [keras.models.clone_model, lambda m: keras.Model.from_config(m.get_config())]
+    splitting += [lambda m, to=to: m.save(str(to)) for to in (old, *[tmp_path][KERAS_3:])]
+    for split in splitting:
+        with pytest.raises((ValueError, TypeError), match=f"{shared.name}.* separate.*`.keras`"):
+            split(model)
+    assert old.read_text() == "last night's"
+
+
+def test_a_parallel_that_is_called_twice_is_cloned_whole():
+    parallel, x = sn.Parallel([sn.SyncBatchNormalization() for _ in range(2)]), keras.Input((3,))
+    assert len(keras.models.clone_model(keras.Model(x, parallel(parallel([x, x])))).weights) == 8
+
+
+def test_an_exported_graph_keeps_a_fixed_training_flag(tmp_path):
+    inputs = keras.Input((1,))
+    model = keras.Model(inputs, sn.SyncBatchNormalization()(inputs, training=True))
+    x = tf.constant([[1.0], [3.0]])
+    if KERAS_3:
+        model.export(str(tmp_path))
+    else:
+        model.save(str(tmp_path))
+    serve = tf.saved_model.load(str(tmp_path)).signatures["serving_default"]
+    (y,) = serve(x).values()
+    np.testing.assert_allclose(y, [[-1], [1]], atol=1e-3)
+
+
+def test_a_private_function_that_has_moved_does_not_stop_the_import(monkeypatch):
+    private_tfmot.load_ours_inside(f"{keras.layers.Wrapper.__module__}_moved", "Wrapper")
+    private_tfmot.load_ours_inside(keras.layers.Wrapper.__module__, "Moved")
+    monkeypatch.setattr(private_tfmot, "_TRANSFORMER", "moved.model_transformer")
+    monkeypatch.setattr(private_tfmot, "_CORE", "moved")
+    private_tfmot._introduce(kind := type("Norm", (), {}), tfmot=mock.Mock())
+    assert kind().get_prunable_weights() == []
+
+
+def test_without_the_toolkit_inference_needs_no_private_context(monkeypatch):
+    monkeypatch.delitem(sys.modules, "tensorflow_model_optimization", raising=False)
+    monkeypatch.setattr(private_tfmot, "call_context", None)
+    np.testing.assert_allclose(sn.SyncBatchNormalization()(tf.ones((1, 1))), [[1]], atol=1e-3)

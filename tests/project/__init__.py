@@ -1,0 +1,1 @@
+"""Tests of what surrounds the package: its manual, examples, tools, installation and releases."""

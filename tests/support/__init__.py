@@ -1,0 +1,1 @@
+"""What the tests share. Test files import from here, and never from each other."""
