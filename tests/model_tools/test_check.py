@@ -430,7 +430,7 @@ def test_the_advice_keeps_sync_only_where_it_is_needed(mirrored):
 def test_a_pattern_converts_its_layers_and_no_others(chosen):
     norms = [Stock(name=name) for name in ("bn", "bn", "bn_[1]", "bn_1")]
     model = chain(norms[0], keras.Sequential(norms[1:3], name="block"), norms[3])
-    follow(cures.convert_call(tree.routes(model), [norms[i] for i in chosen]), model)
+    follow(cures.convert_call(tree.layer_paths(model), [norms[i] for i in chosen]), model)
     assert [i for i, layer in enumerate(norms) if type(layer) is Sync] == chosen
 
 
@@ -447,7 +447,7 @@ def test_any_choice_of_layers_can_be_named_whatever_names_they_share():
         return holder
 
     for _ in range(20):
-        found = tree.routes(model := part(3))
+        found = tree.layer_paths(model := part(3))
         norms = list(tree.of_kind(found, Stock))
         assert len({tree.name(found, norm) for norm in norms}) == len(norms)
         chosen = [norm for norm in norms if rng.random() < 0.5] or norms

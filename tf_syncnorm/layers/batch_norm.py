@@ -30,7 +30,7 @@ from tf_syncnorm.layers import (
     tied,
 )
 from tf_syncnorm.layers.inputs import admit, as_rows, channel_axes
-from tf_syncnorm.layers.shards import Call, uses_batch
+from tf_syncnorm.layers.shards import LayerCall, uses_batch
 
 _MOMENTA = ("momentum", "renorm_momentum")
 _NOT_IMPLEMENTED = {
@@ -288,14 +288,14 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
             return ys if lists.is_list(inputs) else ys[0]
 
         def train() -> Any:
-            return self._train([Call(self, inputs, mask, shortcut)])[0]
+            return self._train([LayerCall(self, inputs, mask, shortcut)])[0]
 
         if not self._has_had_a_mask and lists.has_mask(mask):
             self._has_had_a_mask = True
         training = private_tfmot.training_flag(self, training)
         return modes.by_flag(training if uses_batch(self) else False, train, infer_all)
 
-    def _train(self, calls: Sequence[Call]) -> list[Any]:
+    def _train(self, calls: Sequence[LayerCall]) -> list[Any]:
         """Trains this layer and any that share its message. The model tools replace it."""
         for call in calls:
             _check_training(call)
@@ -305,7 +305,7 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
 private_tfmot.introduce(BatchNormalization)
 
 
-def _check_training(call: Call) -> None:
+def _check_training(call: LayerCall) -> None:
     layer = call.layer
     if layer.epsilon == 0:
         raise ValueError(

@@ -88,9 +88,9 @@ def as_rows(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
     if not isinstance(x, tf.RaggedTensor):
         return x, mask, lambda y: y
     flat_mask, ragged = _ragged_mask(x, mask, axis), tuple(range(1, 1 + x.ragged_rank))
-    spread = (slice(None), *[None] * x.ragged_rank)
-    flat_mask = None if flat_mask is None else flat_mask[spread]
-    return x.flat_values[spread], flat_mask, lambda y: x.with_flat_values(tf.squeeze(y, ragged))
+    new_axes = (slice(None), *[None] * x.ragged_rank)
+    flat_mask = None if flat_mask is None else flat_mask[new_axes]
+    return x.flat_values[new_axes], flat_mask, lambda y: x.with_flat_values(tf.squeeze(y, ragged))
 
 
 def as_samples(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:

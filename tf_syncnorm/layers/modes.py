@@ -12,7 +12,7 @@ from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import choice, passes
 from tf_syncnorm.layers import moving, renorm, stock_training
-from tf_syncnorm.layers.shards import Call, Shard, sync_settings
+from tf_syncnorm.layers.shards import LayerCall, Shard, sync_settings
 
 
 def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -> Any:
@@ -25,7 +25,7 @@ def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -
     return train() if known else infer()
 
 
-def train(calls: Sequence[Call]) -> list[Any]:
+def train(calls: Sequence[LayerCall]) -> list[Any]:
     """The outputs of one layer, or of several that have one route and use no `renorm`."""
     shards, first = [Shard(*call) for call in calls], calls[0].layer
     replicas, repeated = _replicas(shards), stack.recomputing()

@@ -15,14 +15,14 @@ from tf_syncnorm.core.seam import Moving, Norm
 from tf_syncnorm.core.statistics import Moments, shaped
 
 # Returns the weights' new values, given the batch's moments, the settings and the old values.
-Follow = Callable[..., list[tf.Tensor]]
+UpdateRule = Callable[..., list[tf.Tensor]]
 
 
 class Tracker(NamedTuple):
     """One layer's moving statistics, and the rule by which they move."""
 
     weights: Sequence[Any]
-    follow: Follow
+    follow: UpdateRule
     settings: Sequence[tf.Tensor]
 
     def read(self) -> tuple[tf.Tensor, ...]:
@@ -34,8 +34,8 @@ class Tracker(NamedTuple):
     def moving(self, writes: list[Any]) -> Moving:
         """What the pass takes. The ops that its `update` makes join `writes`."""
 
-        def update(replicas: Moments) -> None:
-            writes.extend(self.write(self.follow(replicas, *self.read())))
+        def update(moments: Moments) -> None:
+            writes.extend(self.write(self.follow(moments, *self.read())))
 
         variables = list(map(tf_variable, self.weights))
         usual = self.follow is follow_mean_and_variance and not stateless()
@@ -120,13 +120,13 @@ def _update_together(run: list[Tracker], moments: tf.Tensor) -> None:
 
 
 def follow_mean_and_variance(
-    replicas: Moments, rate: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
+    moments: Moments, rate: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
 ) -> list[tf.Tensor]:
     new = (
-        blend(mean, replicas.mean + replicas.residual, rate),
-        blend(variance, replicas.variance, rate),
+        blend(mean, moments.mean + moments.residual, rate),
+        blend(variance, moments.variance, rate),
     )
-    return usable(replicas, (mean, variance), new)
+    return usable(moments, (mean, variance), new)
 
 
 def rate(layer: Any, momentum: Any) -> tf.Tensor:
@@ -142,13 +142,11 @@ def blend(old: tf.Tensor, value: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     return old * (1 - rate) + value * rate
 
 
-def usable(
-    replicas: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]
-) -> list[tf.Tensor]:
+def usable(moments: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """`new`, like `old`; but `old` for each channel whose batch is empty or not finite."""
     pairs = list(zip(old, new, strict=True))
     new = [tf.reshape(tf.cast(after, before.dtype), before.shape) for before, after in pairs]
     # Each new value is checked too, since a float16 weight can overflow.
-    good = tf.reshape(tf.math.is_finite(replicas.variance) & (replicas.count > 0), old[0].shape)
+    good = tf.reshape(tf.math.is_finite(moments.variance) & (moments.count > 0), old[0].shape)
     good &= tf.reduce_all(tf.math.is_finite(tf.stack(new)), 0)
     return [tf.where(good, after, before) for before, after in zip(old, new, strict=True)]

@@ -16,7 +16,7 @@ from tf_syncnorm.layers import lists, modes, nesting
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.layers.inputs import align_mask, channel_axes
 from tf_syncnorm.layers.recompute import Recompute
-from tf_syncnorm.layers.shards import Call, sync_settings, uses_batch
+from tf_syncnorm.layers.shards import LayerCall, sync_settings, uses_batch
 
 _SPLIT = (
     "{} would become separate layers, one in this `Parallel` and one elsewhere. Only a `.keras` "
@@ -178,7 +178,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
                 f"`shortcut` needs a list with an entry for each of the {len(inputs)} inputs: use "
                 f"None for one that has none. Received: shortcut={shortcut!r}"
             )
-        calls = list(map(Call, self.layers, inputs, _masks(inputs, mask), shortcut))
+        calls = list(map(LayerCall, self.layers, inputs, _masks(inputs, mask), shortcut))
         # For a tensor flag, each branch of the `tf.cond` hands on its own value.
         off = False if tf.is_tensor(training) else training
         outputs: list[Any] = modes.by_flag(
@@ -246,9 +246,9 @@ def _masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
     ]
 
 
-def _train(calls: list[Call]) -> list[Any]:
+def _train(calls: list[LayerCall]) -> list[Any]:
     outputs: dict[int, Any] = {}
-    sharing: defaultdict[Hashable, dict[int, Call]] = defaultdict(dict)
+    sharing: defaultdict[Hashable, dict[int, LayerCall]] = defaultdict(dict)
     for index, (layer, inputs, mask, shortcut) in enumerate(calls):
         if key := message_key(layer):
             with lists.entry(index):
@@ -256,7 +256,7 @@ def _train(calls: list[Call]) -> list[Any]:
             cast = tf.nest.map_structure(lambda x, own=layer: autocast(own, x), inputs)
             # Without autocast, the input's dtype decides that of the message.
             wide = tf.nest.flatten(cast)[0].dtype == tf.float64
-            sharing[key, wide][index] = Call(
+            sharing[key, wide][index] = LayerCall(
                 layer, cast, layer._mask_beside(shortcut, cast, mask), shortcut
             )
         else:
@@ -267,13 +267,13 @@ def _train(calls: list[Call]) -> list[Any]:
     return [outputs[index] for index in range(len(calls))]
 
 
-def _alone(index: int, calls: list[Call], training: Any) -> Any:
+def _alone(index: int, calls: list[LayerCall], training: Any) -> Any:
     call = calls[index]
     with lists.entry(index):
         return call.layer(call.inputs, **options_for(call, training))
 
 
-def options_for(call: Call, training: Any) -> dict[str, Any]:
+def options_for(call: LayerCall, training: Any) -> dict[str, Any]:
     """The keyword arguments with which `Parallel` calls one of its layers on its own."""
     layer, inputs, mask, shortcut = call
     takes = inspect.signature(layer.call).parameters
@@ -294,7 +294,7 @@ def options_for(call: Call, training: Any) -> dict[str, Any]:
     return options
 
 
-def _check_fit(call: Call) -> None:
+def _check_fit(call: LayerCall) -> None:
     """A shared call skips Keras's check of the input, and its own errors would name no entry."""
     layer, spec = call.layer, tf.nest.flatten(call.layer.input_spec)[0]
 

@@ -51,10 +51,10 @@ def corrections(
 
 
 def _follow(
-    replicas: Moments, epsilon: tf.Tensor, rate: tf.Tensor, renorm_rate: tf.Tensor, *old: tf.Tensor
+    moments: Moments, epsilon: tf.Tensor, rate: tf.Tensor, renorm_rate: tf.Tensor, *old: tf.Tensor
 ) -> list[tf.Tensor]:
     moving_mean, _, moving_stddev, renorm_mean, renorm_stddev = old
-    mean, stddev = replicas.mean + replicas.residual, tf.sqrt(replicas.variance + epsilon)
+    mean, stddev = moments.mean + moments.residual, tf.sqrt(moments.variance + epsilon)
     moved_stddev = moving.blend(moving_stddev, stddev, rate)
     new = (
         moving.blend(moving_mean, mean, rate),
@@ -63,4 +63,4 @@ def _follow(
         moving.blend(renorm_mean, mean, renorm_rate),
         moving.blend(renorm_stddev, stddev, renorm_rate),
     )
-    return moving.usable(replicas, old, new)
+    return moving.usable(moments, old, new)

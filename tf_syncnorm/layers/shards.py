@@ -17,7 +17,7 @@ from tf_syncnorm.layers.arguments import check_count
 from tf_syncnorm.layers.inputs import align_mask, as_rows, channel_axes, floating, refuse_weights
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """What a batch norm layer was given: one map, its mask and its shortcut, or a list of each."""
 
     layer: Any
@@ -72,7 +72,7 @@ class Shard:
             restore,
         )
 
-    def hide(self) -> None:
+    def mask_out(self) -> None:
         """Makes no element count."""
         self.masks = tuple(align_mask(False, x, self.channels) for x in self.maps)
 
@@ -82,7 +82,7 @@ class Shard:
             self.layer.name, identity, x.dtype, math.prod(x.shape[a] for a in self.channels)
         )
 
-    def batch(self, identity: Identity | str) -> passes.ReplicaSet:
+    def replica_set(self, identity: Identity | str) -> passes.ReplicaSet:
         """The replicas that the layer, if it is synchronised, shares its statistics with."""
         if not (hasattr(self.layer, "backend") or tf.distribute.has_strategy()):
             return passes.ReplicaSet()  # A stock layer knows no other backend.
@@ -93,8 +93,8 @@ class Shard:
         norm = Norm(self.maps, self.masks, self.channels, layer.epsilon, layer.gamma, layer.beta)
         return norm._replace(shortcuts=self.shortcuts, activation=activation)
 
-    def normalize(self, batch: passes.ReplicaSet) -> Normalized:
-        (found,) = passes.run([self.norm()], batch)
+    def normalize(self, replicas: passes.ReplicaSet) -> Normalized:
+        (found,) = passes.run([self.norm()], replicas)
         return Normalized(self.output(found.ys), found.moments)
 
     def output(self, ys: Sequence[tf.Tensor]) -> Any:

@@ -122,7 +122,7 @@ def described(model):
     kinds = (Sync, sn.GroupNormalization, Stock, layers.GroupNormalization)
     return [
         (next(k for k in kinds if isinstance(x, k)), [getattr(x, name, None) for name in SETTINGS])
-        for x in tree.routes(model)
+        for x in tree.layer_paths(model)
         if isinstance(x, kinds)
     ]
 

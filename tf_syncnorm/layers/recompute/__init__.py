@@ -138,5 +138,5 @@ def _recording() -> Iterator[Callable[[Any], Any]]:
         return
     recording = EagerRecording() if eager else GraphRecording()
 
-    with saved_tensors.using(recording), private.watching_ops(recording.note):
+    with saved_tensors.using(recording), private.watching_ops(recording.on_op):
         yield tf.autograph.experimental.do_not_convert(recording.outputs)

@@ -20,10 +20,10 @@ class EagerRecording:
     def __init__(self) -> None:
         self._recipes: dict[int, _Recipe] = {}
 
-    def note(self, kind: str, inputs: Any, attributes: dict[str, Any], outputs: Any) -> None:
-        if (step := repeatable.step(kind, inputs, attributes)) is None:
+    def on_op(self, kind: str, inputs: Any, attributes: dict[str, Any], outputs: Any) -> None:
+        if (pure_op := repeatable.as_pure_op(kind, inputs, attributes)) is None:
             return
-        op = _Op(step._replace(inputs=list(map(self._source, step.inputs))), len(outputs))
+        op = _Op(pure_op._replace(inputs=list(map(self._source, pure_op.inputs))), len(outputs))
         for index, y in enumerate(outputs):
             if repeatable.worth_freeing(y):
                 self._recipes[private.tape_id(y)] = _Recipe(y, op, index)
@@ -58,15 +58,17 @@ class EagerRecording:
 
 
 class _Op:
-    """A step whose inputs are recipes, or tensors that stay in memory."""
+    """A `PureOp` whose inputs are recipes, or tensors that stay in memory."""
 
-    def __init__(self, step: repeatable.Step, outputs: int) -> None:
-        self.step, self.outputs, self.device = step, outputs, private.eager_device()
+    def __init__(self, pure_op: repeatable.PureOp, outputs: int) -> None:
+        self.pure_op, self.outputs, self.device = pure_op, outputs, private.eager_device()
         self.recipes = weakref.WeakSet[_Recipe]()
 
     def run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         with tf.device(self.device):
-            return [*private.execute(self.step.kind, inputs, self.step.attributes, self.outputs)]
+            return [
+                *private.execute(self.pure_op.kind, inputs, self.pure_op.attributes, self.outputs)
+            ]
 
 
 class _Recipe:
@@ -131,15 +133,15 @@ def _compute(wanted: _Recipe) -> tf.Tensor:
                 values[recipe] = found
         return [recipe.op for recipe in _recipes(sources) if recipe not in values]
 
-    ops = repeatable.in_order(missing([wanted]), lambda op: missing(op.step.inputs))
-    last_reader = {recipe: op for op in ops for recipe in _recipes(op.step.inputs)}
+    ops = repeatable.in_order(missing([wanted]), lambda op: missing(op.pure_op.inputs))
+    last_reader = {recipe: op for op in ops for recipe in _recipes(op.pure_op.inputs)}
     for op in ops:
-        outputs = op.run([values[x] if isinstance(x, _Recipe) else x for x in op.step.inputs])
+        outputs = op.run([values[x] if isinstance(x, _Recipe) else x for x in op.pure_op.inputs])
         for recipe in op.recipes:
             values[recipe] = outputs[recipe.index]
             if recipe.readers and recipe.at_hand() is None:
                 recipe.copy, recipe.unread = values[recipe], recipe.readers
-        for recipe in _recipes(op.step.inputs):
+        for recipe in _recipes(op.pure_op.inputs):
             if last_reader[recipe] is op:
                 values.pop(recipe, None)
     return values[wanted]

@@ -21,21 +21,21 @@ class GraphRecording:
     """One call of a block.
 
     Attributes:
-        steps: For each tensor that can be freed, by its `tape_id`, how to get it again.
+        pure_ops: For each tensor that can be freed, by its `tape_id`, how to get it again.
     """
 
     def __init__(self) -> None:
         self.graph, self.xla = tf.compat.v1.get_default_graph(), tracing.in_xla()
-        self.steps: dict[int, repeatable.Step] = {}
+        self.pure_ops: dict[int, repeatable.PureOp] = {}
 
-    def note(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+    def on_op(self, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
         op = outputs[0].op
-        if step := repeatable.step(op.type, op.inputs, private.attributes_of(op)):
+        if pure_op := repeatable.as_pure_op(op.type, op.inputs, private.attributes_of(op)):
             freed = filter(repeatable.worth_freeing, outputs)
-            self.steps |= dict.fromkeys(map(private.tape_id, freed), step)
+            self.pure_ops |= dict.fromkeys(map(private.tape_id, freed), pure_op)
 
     def keep(self, tensor: tf.Tensor) -> None:
-        self.steps.pop(private.tape_id(tensor), None)
+        self.pure_ops.pop(private.tape_id(tensor), None)
 
     def hold(self, tensors: Any) -> Any:
         """A symbolic tensor takes no memory. What counts is which ops read it."""
@@ -53,9 +53,11 @@ class GraphRecording:
         # attribute. Without that they would clip the probabilities, and give other gradients.
         if y.op.type in ("Softmax", "Sigmoid"):
             activation = tf.nn.softmax if y.op.type == "Softmax" else tf.sigmoid
-            twin = activation(self._output(y.op.inputs[0]))
-            private.same_to_tapes(twin, marked)  # The block may have kept `y`, to differentiate by.
-            marked = twin
+            repeated = activation(self._output(y.op.inputs[0]))
+            private.same_to_tapes(
+                repeated, marked
+            )  # The block may have kept `y`, to differentiate by.
+            marked = repeated
         if (logits := getattr(y, "_keras_logits", None)) is not None:
             marked._keras_logits = self._output(logits)
         return with_mask(marked, attached_mask(y))
@@ -91,7 +93,7 @@ class _Backward:
         # An output that comes again is a new backward pass. To share copies would hold them.
         if run is None or output in run.outputs:
             run = self.runs[recording] = _SecondRun(recording)
-            self.owners |= dict.fromkeys(recording.steps, run)
+            self.owners |= dict.fromkeys(recording.pure_ops, run)
         run.outputs.add(output)
         run.ready = ready
 
@@ -140,30 +142,30 @@ class _SecondRun:
         return copy
 
     def _copy(self, tensor: tf.Tensor) -> tf.Tensor:
-        steps: dict[tf.Operation, repeatable.Step] = {}
+        pure_ops: dict[tf.Operation, repeatable.PureOp] = {}
 
         def missing(tensors: Any) -> list[tf.Operation]:
             keys = ((private.tape_id(x), x.op) for x in tensors)
-            freed = self.recording.steps
+            freed = self.recording.pure_ops
             found = {op: freed[key] for key, op in keys if key in freed and key not in self._copies}
-            steps.update(found)
+            pure_ops.update(found)
             return list(found)
 
-        for op in repeatable.in_order(missing([tensor]), lambda op: missing(steps[op].inputs)):
+        for op in repeatable.in_order(missing([tensor]), lambda op: missing(pure_ops[op].inputs)):
             with tf.device(op.device or None):
-                self._repeat(op, steps[op])
+                self._repeat(op, pure_ops[op])
         return self._copies[private.tape_id(tensor)]
 
-    def _repeat(self, op: tf.Operation, step: repeatable.Step) -> None:
+    def _repeat(self, op: tf.Operation, pure_op: repeatable.PureOp) -> None:
         new = tf.compat.v1.get_default_graph().create_op(
-            step.kind,
-            list(map(self._input, step.inputs)),
+            pure_op.kind,
+            list(map(self._input, pure_op.inputs)),
             [y.dtype for y in op.outputs],
             name=f"recomputed/{op.name}",
-            attrs=step.attributes,
+            attrs=pure_op.attributes,
         )
         for y, copy in zip(op.outputs, new.outputs, strict=True):
-            if (key := private.tape_id(y)) in self.recording.steps:
+            if (key := private.tape_id(y)) in self.recording.pure_ops:
                 copy.set_shape(y.shape)
                 self._copies[key] = copy
 

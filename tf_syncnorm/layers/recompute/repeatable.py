@@ -16,7 +16,7 @@ T = TypeVar("T")
 _IMPURE = re.compile("Horovod|Collective|AllReduce|AllToAll|ReduceScatter|Replica|PyFunc|Inplace")
 
 
-class Step(NamedTuple):
+class PureOp(NamedTuple):
     """An op that gives the same outputs whenever it runs, and does nothing else."""
 
     kind: str
@@ -24,16 +24,16 @@ class Step(NamedTuple):
     attributes: dict[str, Any]
 
 
-def step(kind: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -> Step | None:
+def as_pure_op(kind: str, inputs: Sequence[tf.Tensor], attributes: dict[str, Any]) -> PureOp | None:
     """How to get the outputs of this op again, or None if there is no way."""
     if kind == "SyncNormApplyAndMove":
         # This is `SyncNormApply`, with a rate and the handles of the moving statistics at the end.
         handles = sum(x.dtype == tf.resource for x in inputs)
         rest = {name: value for name, value in attributes.items() if name != "Nmoving"}
-        return Step("SyncNormApply", inputs[: -handles - 1], rest)
+        return PureOp("SyncNormApply", inputs[: -handles - 1], rest)
     # A resource or a variant may change behind its handle.
     plain = inputs and all(x.dtype not in (tf.resource, tf.variant) for x in inputs)
-    return Step(kind, inputs, attributes) if plain and _is_pure(kind) else None
+    return PureOp(kind, inputs, attributes) if plain and _is_pure(kind) else None
 
 
 def worth_freeing(tensor: tf.Tensor) -> bool:

@@ -57,7 +57,7 @@ def check(model: Layer, data: Any = None, forward: Function | None = None) -> Ch
             `values` that one replica sees for each channel, the `spread` of the replicas'
             statistics about the whole batch's, and the `lag` of the moving statistics.
     """
-    found = tree.routes(model)
+    found = tree.layer_paths(model)
     if data is not None:
         check_function(model, forward)
     elif forward is not None:
@@ -93,8 +93,8 @@ class _Check:
             self._check_layers(data)
             self._check_fit()
         job, rows = self.job, tuple(map(self._row, self.norms))
-        notes = tuple(self.findings), tuple(self.advice)
-        return CheckReport(job.name, job.size, rows, *notes, *self._kernels(), *self._exchange())
+        remarks = tuple(self.findings), tuple(self.advice)
+        return CheckReport(job.name, job.size, rows, *remarks, *self._kernels(), *self._exchange())
 
     def _check_arguments(self, data: Any) -> None:
         """All processes raise together, or the others would wait."""

@@ -35,7 +35,7 @@ def refusal(layer: Layer) -> str | None:
 def obstacle(job: Job, found: tree.Found, layer: Layer) -> str | None:
     """As `refusal`, with the reasons that lie in the model around `layer`."""
     inside = job.strategy.extended.variable_created_in_scope
-    holders = [holder for route in found[layer] for holder in route]
+    holders = [holder for path in found[layer] for holder in path]
     if job.strategy.num_replicas_in_sync > 1 and not all(
         inside(tf_variable(weight)) for weight in layer.weights
     ):
@@ -128,16 +128,16 @@ def _selection(found: tree.Found, chosen: set[Layer]) -> tuple[list[str], list[s
     norms = tree.of_kind(found, compat.AnyBatchNorm)
     if chosen == norms.keys():
         return [], []
-    paths = {layer: tree.name(norms, layer) for layer in norms}
+    names = {layer: tree.name(norms, layer) for layer in norms}
     hits = functools.cache(lambda pattern: tree.matching(norms, "include", pattern))
     include: list[str] = []
     covered: set[Layer] = set()
-    for layer, path in paths.items():
+    for layer, name in names.items():
         if layer in chosen and layer not in covered:
-            starts = (glob.escape(path[: cut.end()]) + "*" for cut in re.finditer("[_/]", path))
+            starts = (glob.escape(name[: cut.end()]) + "*" for cut in re.finditer("[_/]", name))
             wide = (p for p in starts if hits(p) <= chosen and len(hits(p)) > 1)
-            include.append(next(wide, glob.escape(path)))
+            include.append(next(wide, glob.escape(name)))
             covered |= hits(include[-1])
     # The path of a layer at the top is a bare name, which a deeper layer may have too.
-    exclude = [glob.escape(path) for layer, path in paths.items() if layer in covered - chosen]
+    exclude = [glob.escape(name) for layer, name in names.items() if layer in covered - chosen]
     return include, exclude

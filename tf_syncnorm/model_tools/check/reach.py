@@ -105,10 +105,10 @@ def _count(layer: Layer, first: tf.Tensor, masked: bool) -> tf.Tensor:
         return tf.maximum(tf.math.reciprocal_no_nan(mean), 1.0)
     # The layer's own identity would count this as its first use.
     caller = Caller(layer.name, "check's count", _dtype(layer), 1)
-    batch = backends.resolve(*sync_settings(layer), caller)
+    replicas = backends.resolve(*sync_settings(layer), caller)
     backends.strategy.check_variable(tf_variable(layer.moving_mean), layer.name)
     x = tf.reshape(tf.cast(value, caller.dtype), [1, 1])
-    (found,) = passes.run([Norm([x], [None], (1,), epsilon=1.0)], batch)
+    (found,) = passes.run([Norm([x], [None], (1,), epsilon=1.0)], replicas)
     return found.moments[0, 0]
 
 
@@ -120,9 +120,9 @@ def _backend(layer: Layer, strategy: tf.distribute.Strategy) -> str:
     if not asks_for_sync(layer):
         return "its own"
     named = getattr(layer, "backend", "strategy") if layer.synchronized else "horovod"
-    route = backends.engine_for(named, strategy if layer.synchronized else None)
+    engine = backends.engine_for(named, strategy if layer.synchronized else None)
     names = {backends.Engine.REGISTERED: named, backends.Engine.HOROVOD: "Horovod"}
-    return names.get(route, strategy_name(strategy))
+    return names.get(engine, strategy_name(strategy))
 
 
 def findings(job: Job, found: tree.Found, reached: dict[Layer, Reach]) -> Iterator[str]:

@@ -74,10 +74,10 @@ def _job(report: CheckReport) -> str:
 def _table(rows: tuple[CheckRow, ...]) -> str:
     if not rows:
         return "The model has no batch norm or group norm layer."
-    lines, notes = [["Layer", "State", "Replicas", "Backend", "Moving statistics"]], []
+    lines, footnotes = [["Layer", "State", "Replicas", "Backend", "Moving statistics"]], []
     if measured := any(row.values is not None for row in rows):
         lines[0] += ["Values", "Spread", "Lag"]
-        notes = [
+        footnotes = [
             "Values: how many one replica sees for each channel, in one call.",
             "Spread: from a replica's own statistics to the whole batch's, in standard deviations.",
             "Lag: from the moving statistics to the data's, in standard deviations.",
@@ -89,7 +89,7 @@ def _table(rows: tuple[CheckRow, ...]) -> str:
         if measured:
             figures = (row.values, ",.0f"), (row.spread, ".2f"), (row.lag, ".2f")
             lines[-1] += ["-" if x is None else format(x, form) for x, form in figures]
-    return "\n".join(table("<<><<>>>", lines) + notes)
+    return "\n".join(table("<<><<>>>", lines) + footnotes)
 
 
 def _list(title: str, items: tuple[str, ...]) -> str:

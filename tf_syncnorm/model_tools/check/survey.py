@@ -17,7 +17,7 @@ from tf_syncnorm.core import passes
 from tf_syncnorm.layers.shards import Shard, uses_batch
 from tf_syncnorm.model_tools.check.agreement import moving_statistics
 from tf_syncnorm.model_tools.shared import batches, probing
-from tf_syncnorm.model_tools.shared.forward import Calls, Forward
+from tf_syncnorm.model_tools.shared.forward import Forward, Measurements
 from tf_syncnorm.model_tools.shared.job import Job
 from tf_syncnorm.model_tools.shared.tally import Tally, pool
 
@@ -67,18 +67,18 @@ class Survey(Forward):
                 inferring.append(layer)
         return figures, inferring
 
-    def after_batch(self, job: Job, calls: Calls) -> None:
+    def after_batch(self, job: Job, calls: Measurements) -> None:
         """Adds the distance from each shard of one batch to the whole."""
         # A layer that is not synchronised may be called more often in one process than in another.
         made = np.bincount([index for index, _, _ in calls], minlength=len(self.layers))
         most = np.rint(job.gather(made / len(job.ranks), "calls").max(0)).astype(int)
         wholes = [[Tally(x) for _ in range(n)] for x, n in zip(self.layers, most, strict=True)]
-        for index, turn, moments in calls:
-            wholes[index][turn].add(moments)
+        for index, call_number, moments in calls:
+            wholes[index][call_number].add(moments)
         if most.any():
             pool([whole for own in wholes for whole in own], job)
-        for index, turn, moments in calls:
-            shard, whole = Tally(self.layers[index]), wholes[index][turn]
+        for index, call_number, moments in calls:
+            shard, whole = Tally(self.layers[index]), wholes[index][call_number]
             shard.add(moments)
             apart = _squared_distance(shard, whole.mean, whole.variance)
             self.sums[index] += shard.count.any(), apart
@@ -93,7 +93,7 @@ class Survey(Forward):
         self.called.add(layer)
         if args and not (uses_batch(layer) or building() or self.obstacle(layer)):
             shard = self.shard(layer, args[0], kwargs.get("mask"))
-            super().note(shard, _own_moments(shard))
+            super().record(shard, _own_moments(shard))
         return call(*args, **kwargs)
 
     def shard(self, layer: Layer, inputs: Any, mask: Any, shortcut: Any = None) -> Shard:
@@ -102,8 +102,8 @@ class Survey(Forward):
             self.masked.add(layer)
         return super().shard(layer, inputs, mask, shortcut)
 
-    def note(self, shard: Shard, moments: tf.Tensor) -> None:
-        super().note(shard, _own_moments(shard) if shard.layer.synchronized else moments)
+    def record(self, shard: Shard, moments: tf.Tensor) -> None:
+        super().record(shard, _own_moments(shard) if shard.layer.synchronized else moments)
 
 
 def _own_moments(shard: Shard) -> tf.Tensor:

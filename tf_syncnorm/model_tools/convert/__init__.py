@@ -31,7 +31,7 @@ from tf_syncnorm.model_tools.shared import tree
 
 Model = TypeVar("Model", bound=Layer)
 Patterns = str | Sequence[str] | None
-Chosen = dict[Layer, tree.LayerPath]  # The layers to convert, and the first route to each.
+Chosen = dict[Layer, tree.LayerPath]  # The layers to convert, and the first path to each.
 
 OPTIONS = {
     "sync": (*subclasses.SETTINGS, "momentum", "epsilon"),
@@ -118,7 +118,7 @@ def convert(
             private_holders.note_frozen(holder, held)
             private_optimizers.forget(holder, held)
         for layer in chosen:
-            states.note_as_created(layer, thawed=to == "frozen")
+            states.remember_as_created(layer, thawed=to == "frozen")
             if to == "frozen":
                 layer.trainable = False
             elif layer in changes:
@@ -148,7 +148,7 @@ def _uninterrupted() -> Iterator[None]:
 
 def _choose(model: Layer, to: str, include: Patterns, exclude: Patterns) -> Chosen:
     word, kind = ("group", replacements.StockGroupNorm) if to in _SWAPS else ("batch", AnyBatchNorm)
-    found = tree.routes(model)
+    found = tree.layer_paths(model)
     norms = {layer: at for layer, at in found.items() if isinstance(layer, kind)}
     late = {layer: at for layer, at in found.items() if restore.may_yet_create(layer)}
     left_out = set() if exclude is None else tree.matching(norms | late, "exclude", exclude)
@@ -210,7 +210,9 @@ def _doubts(model: Layer, chosen: Chosen, to: str, options: Options, slowed: boo
             f"These layers have `synchronized=False`, and keep it: {_listed(chosen, off)}. Pass "
             "`synchronized=True` to turn them on."
         )
-    if to in ("batch", "keras_group") and (left := tree.of_kind(tree.routes(model), _WRAPPERS)):
+    if to in ("batch", "keras_group") and (
+        left := tree.of_kind(tree.layer_paths(model), _WRAPPERS)
+    ):
         yield (
             f"These layers are still this package's, so a saved file needs it: {tree.listed(left)}."
             + replacements.STRIP

@@ -47,12 +47,12 @@ class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
         super().load_own_variables(store)  # type: ignore[misc]
 
 
-def blocks(routes: Iterable[Sequence[Layer]], around: Mapping[Layer, set[Layer]]) -> list[Layer]:
-    """The blocks on these routes to norm layers, and among the holders of those `around`."""
+def blocks(paths: Iterable[Sequence[Layer]], around: Mapping[Layer, set[Layer]]) -> list[Layer]:
+    """The blocks on these paths to norm layers, and among the holders of those `around`."""
     holders = {holder: set(held) for holder, held in around.items()}
-    for route in routes:
-        for holder in route:
-            holders.setdefault(holder, set()).add(route[-1])
+    for path in paths:
+        for holder in path:
+            holders.setdefault(holder, set()).add(path[-1])
     return [x for x, held in holders.items() if not (is_stock(type(x)) or _saves(x, held))]
 
 
@@ -104,9 +104,9 @@ def update(block: Layer) -> None:
     private_in_place.set_class(block, _converted_class(block) if changed else original)
 
 
-def _update_parts(routes: list[LayerPath]) -> None:
+def _update_parts(paths: list[LayerPath]) -> None:
     """A part of a loaded block may be saved on its own later."""
-    for part in blocks((route[1:] for route in routes), {}):
+    for part in blocks((path[1:] for path in paths), {}):
         update(part)
 
 

@@ -225,7 +225,7 @@ def _check_masks(layer: Layer, new: Layer) -> None:
 
 def _check_positions(layer: Layer) -> None:
     """Keras 2 saves a positional argument under its name in `call`, where group norm differs."""
-    by_position = any(len(step.args) > 1 for step in private_graphs.calls(layer))
+    by_position = any(len(node.args) > 1 for node in private_graphs.calls(layer))
     if by_position and not KERAS_3 and private_stock_norms.gets_mask(layer):
         raise ValueError(
             "The layer has a mask, and a functional model passes it `training` by position. A "

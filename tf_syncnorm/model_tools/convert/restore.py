@@ -38,13 +38,13 @@ def record(model: Layer) -> list[State]:
 
 
 class Restorer:
-    """The work on one model. `notify` is given the routes to the layers that have changed."""
+    """The work on one model. `notify` is given the paths to the layers that have changed."""
 
     def __init__(
         self, model: Layer, saved: list[State], notify: Callable[[list[tree.LayerPath]], None]
     ) -> None:
         self.model, self.saved, self.notify = model, saved, notify
-        # These two are weak, or `tree.routes` would find their layers inside a watched one.
+        # These two are weak, or `tree.layer_paths` would find their layers inside a watched one.
         self.given = weakref.WeakKeyDictionary[Layer, int]()  # The index of each layer's state.
         self.built = weakref.WeakSet[Layer]()  # Keras 2 notes only later that `build` has run.
         self.running_builds = 0  # A model's `build` may call it, only for its shapes.
@@ -69,14 +69,14 @@ class Restorer:
                 "create the model, convert it, and call `load_weights`."
             )
         vars(self.model).pop("_restorer", None)
-        for layer, name in itertools.product(tree.routes(self.model), ("build", "call")):
+        for layer, name in itertools.product(tree.layer_paths(self.model), ("build", "call")):
             if getattr(watched := vars(layer).get(name), "restorer", None) is self:
                 del vars(layer)[name]
                 vars(layer).update({name: watched.replaced} if watched.replaced else {})
 
     def _advance(self, just_built: Layer | None = None) -> bool:
         """Gives each layer whose place is certain its state. Returns whether all have theirs."""
-        found = tree.routes(self.model)
+        found = tree.layer_paths(self.model)
         late = {layer for layer in found if may_yet_create(layer) and layer not in self.built}
         for layer in late:
             self._watch(layer, "build")
@@ -87,10 +87,10 @@ class Restorer:
         changed = []
         for index, (layer, state) in enumerate(zip(norms, self.saved, strict=False)):
             if layer not in self.given and states.of(layer) != state:
-                route = found[layer][0]
-                self.too_late |= self.computing and layer.built and just_built not in route
+                path = found[layer][0]
+                self.too_late |= self.computing and layer.built and just_built not in path
                 states.apply(layer, state)
-                changed.append(route)
+                changed.append(path)
             complete &= self.given.setdefault(layer, index) == index
         self.notify(changed)
         return complete

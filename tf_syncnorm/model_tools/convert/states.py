@@ -16,7 +16,7 @@ _AS_CREATED = "_as_created"
 
 def norms(model: Layer) -> list[Layer]:
     """In an order that the model's code repeats. Their names may differ from run to run."""
-    return [layer for layer in tree.routes(model) if isinstance(layer, NORMS)]
+    return [layer for layer in tree.layer_paths(model) if isinstance(layer, NORMS)]
 
 
 def of(layer: Layer) -> State:
@@ -34,7 +34,7 @@ def of(layer: Layer) -> State:
 
 
 def apply(layer: Layer, state: State) -> None:
-    note_as_created(layer)
+    remember_as_created(layer)
     to, settings = state["to"], state["settings"]
     if to == "sync" or to != of(layer)["to"]:
         # A saved model must open where its backend is not registered, and with `epsilon=0`.
@@ -50,7 +50,7 @@ def apply(layer: Layer, state: State) -> None:
         layer.trainable = state["trainable"]
 
 
-def note_as_created(layer: Layer, thawed: bool = False) -> None:
+def remember_as_created(layer: Layer, thawed: bool = False) -> None:
     """Call this before a change. With `thawed`, a frozen layer counts as changed from then on."""
     state = json.loads(vars(layer).get(_AS_CREATED) or json.dumps(of(layer)))
     vars(layer)[_AS_CREATED] = json.dumps(state | {"trainable": True} if thawed else state)

@@ -147,7 +147,7 @@ def _trace(layer: Layer) -> tuple[tf.Graph, bool]:
             return inputs
 
     copy = private_copies.trainable_copy(
-        layer, type("Twin", (derived.original_class(layer), Hollow), {})
+        layer, type("Probe", (derived.original_class(layer), Hollow), {})
     )
     shape = [_SAMPLES, *(size or 8 for size in compat.built_shape(layer)[1:])]
     function = tf.function(lambda x: copy(x, training=True))

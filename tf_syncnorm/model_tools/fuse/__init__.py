@@ -53,7 +53,7 @@ def fuse(model: Layer) -> Layer:
         A plain functional or Sequential model. It has new norm layers where they have taken
         something in, and shares all other layers with `model`.
     """
-    found = tree.routes(model)
+    found = tree.layer_paths(model)
     if why := _obstacle(model, nested=False):
         raise ValueError(
             f"`model` must be a built functional or Sequential model, but '{model.name}' {why}. "
@@ -104,16 +104,18 @@ class _Fusion:
         self._norms = set()
         obstacle = functools.cache(lambda holder: _obstacle(holder, nested=True))
         for norm in (layer for layer in found if isinstance(layer, OURS)):
-            on_the_way = (holder for route in found[norm] for holder in route[1:-1])
+            on_the_way = (holder for path in found[norm] for holder in path[1:-1])
             if closed := next(filter(obstacle, on_the_way), None):
                 self.left[f"it {obstacle(closed)}"].append(closed)
             elif type(norm) not in OURS:
                 self.left["it is a subclass of our layer"].append(norm)
-            elif len({route[-2] for route in found[norm]}) > 1:
+            elif len({path[-2] for path in found[norm]}) > 1:
                 self.left["several models share it"].append(norm)
             else:
                 self._norms.add(norm)
-        self._open = {holder for norm in self._norms for r in found[norm] for holder in r[:-1]}
+        self._open = {
+            holder for norm in self._norms for path in found[norm] for holder in path[:-1]
+        }
 
     def of(self, model: Layer) -> Layer | None:
         """The fused model, or None if nothing in it changes."""
@@ -138,16 +140,16 @@ class _Fusion:
         outputs = private_graphs.flatten(private_graphs.ends(model)[1])
         found = units.find(nodes, outputs, self._norms, self._masked)
         # Of two norms that feed one addition, only the later one can keep its place.
-        claimed, chosen = set(), {}
+        taken, chosen = set(), {}
         for norm in (layer for layer in reversed(model.layers) if layer in found):
             own = []
             for unit in found[norm]:
-                if unit.add and id(unit.add) in claimed:
+                if unit.add and id(unit.add) in taken:
                     unit = Unit(unit.norm)
                 elif unit.add and not rebuild.keeps_order(unit, nodes, order):
                     self.left[_SHORTCUT_COMES_LATER].append(norm)
                     unit = Unit(unit.norm)
-                claimed.add(id(unit.add))
+                taken.add(id(unit.add))
                 own.append(unit)
             own = units.agreed(own)
             if any(unit.add or unit.activation for unit in own):

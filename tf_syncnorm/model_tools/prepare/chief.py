@@ -51,7 +51,7 @@ def fit(model: Any, own_fit: Callable[..., Any], *args: Any, **kwargs: Any) -> A
                 callbacks.append(_Build(model))
             if 0 not in job.ranks:
                 _discard_logs(callback, undo)
-        callbacks.append(_Follow(model, job))
+        callbacks.append(_FollowChief(model, job))
         if not listed:
             return own_fit(**options | {"callbacks": callbacks})
         undo.callback(setattr, given, "callbacks", own)
@@ -90,7 +90,7 @@ class _Build(private_fitting.QuietCallback):
             private_fit.create_variables(self.model)
 
 
-class _Follow(private_fitting.QuietCallback):
+class _FollowChief(private_fitting.QuietCallback):
     """It comes after every callback that may restore something."""
 
     def __init__(self, model: Any, job: Job) -> None:

@@ -38,7 +38,7 @@ def profile(model: Layer) -> ProfileReport:
         The report also has `independent`: sets of synchronised layers, by name, that do not
         depend on each other and could share a message.
     """
-    found = tree.routes(model)
+    found = tree.layer_paths(model)
     backends.horovod.refuse_own_layer(found, "profile")
     trace = Trace(model, list(found))
     rows = []

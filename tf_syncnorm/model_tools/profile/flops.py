@@ -17,8 +17,10 @@ def multiply_adds(results: list[tf.Tensor]) -> Iterator[tuple[str, float]]:
     """
     for op in _needed(results):
         if op.type in ("While", "StatelessWhile"):
-            turns = private_ops.constant_value(op.inputs[1])
-            inner = _inside(op, "body", math.nan if turns is None or turns < 0 else int(turns))
+            iterations = private_ops.constant_value(op.inputs[1])
+            inner = _inside(
+                op, "body", math.nan if iterations is None or iterations < 0 else int(iterations)
+            )
         elif op.type in ("If", "StatelessIf"):
             branches = (_inside(op, "then_branch"), _inside(op, "else_branch"))
             inner = max(branches, key=_cost)

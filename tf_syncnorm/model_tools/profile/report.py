@@ -36,21 +36,21 @@ class ProfileReport:
         for row in (*self.layers, total):
             figures = (row.parameters, row.flops, row.collectives, row.bytes)
             lines.append([row.name, row.kind, *("?" if n is None else f"{n:,}" for n in figures)])
-        notes = [
+        footnotes = [
             "FLOPs: one sample's forward pass, at 2 for a multiply-add.",
             "Collectives and bytes: one replica's training step, when there are several replicas.",
         ]
         if self.flops is None:
-            notes.append(
+            footnotes.append(
                 "?: depends on a size that is not known. For a given input, profile "
                 "`keras.Model(x, model(x))` with `x = keras.Input(shape)`."
             )
         if self.independent:
-            notes.append(
+            footnotes.append(
                 "The layers on each line below do not depend on each other, so `sn.Parallel` "
                 "could send them in one message:"
             )
         for names in self.independent:
             counted = [x if n == 1 else f"{x} ({n} calls)" for x, n in Counter(names).items()]
-            notes.append(f"  {tree.some(counted)}")
-        return "\n".join(table("<<>>>>", lines, totals=True) + notes)
+            footnotes.append(f"  {tree.some(counted)}")
+        return "\n".join(table("<<>>>>", lines, totals=True) + footnotes)

@@ -16,7 +16,7 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import ordinary, passes
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.layers.shards import Call, Shard, sync_settings
+from tf_syncnorm.layers.shards import LayerCall, Shard, sync_settings
 from tf_syncnorm.model_tools.profile import flops, sharing
 from tf_syncnorm.model_tools.shared import private_calls, probing
 from tf_syncnorm.model_tools.shared.private_inlining import inlined_functions
@@ -94,7 +94,7 @@ class Trace:
         self.context.sent = []
         return y
 
-    def _together(self, calls: Sequence[Call]) -> list[Any]:
+    def _together(self, calls: Sequence[LayerCall]) -> list[Any]:
         ys = self._rehearse([Shard(*call) for call in calls])
         for call, y in zip(calls, ys, strict=True):
             self._count_normalized(call.layer, y)
@@ -104,8 +104,8 @@ class Trace:
         layers = [shard.layer for shard in shards]
         sent = self.messages[layers[0]]
         caller = Caller.joint([shard.caller(shard.layer.name) for shard in shards])
-        batch = backends.rehearse(*sync_settings(layers[0]), caller, self.strategy, sent)
-        results = passes.run([shard.norm() for shard in shards], batch, ordinary)
+        replicas = backends.rehearse(*sync_settings(layers[0]), caller, self.strategy, sent)
+        results = passes.run([shard.norm() for shard in shards], replicas, ordinary)
         self.senders.append(sharing.Sender(layers, sent[-1]))
         return [shard.output(found.ys) for shard, found in zip(shards, results, strict=True)]
 
@@ -120,8 +120,8 @@ class _LoneReplica(tf.distribute.ReplicaContext):
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         sent = self.sent
 
-        def note(x: tf.Tensor) -> tf.Tensor:
+        def send(x: tf.Tensor) -> tf.Tensor:
             sent.append(x)
-            return attach(lambda: [x], [x], lambda _, dy: [note(dy[0])])[0]
+            return attach(lambda: [x], [x], lambda _, dy: [send(dy[0])])[0]
 
-        return tf.nest.map_structure(lambda x: note(tf.convert_to_tensor(x)), value)
+        return tf.nest.map_structure(lambda x: send(tf.convert_to_tensor(x)), value)

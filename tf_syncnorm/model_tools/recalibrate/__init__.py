@@ -92,7 +92,7 @@ class Recalibration(Forward):
     def __init__(
         self, model: Layer, include: Patterns, exclude: Patterns, function: Function | None
     ) -> None:
-        found = tree.routes(model)
+        found = tree.layer_paths(model)
         check_function(model, function)
         layers = chosen(found, include, exclude)
         with probing.already_built(model, called=bool(layers) and not function):

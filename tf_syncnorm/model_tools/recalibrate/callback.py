@@ -95,7 +95,7 @@ class Recalibrate(private_fitting.QuietCallback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._measured = None
         # With `forward`, only the model's parts are ever called, and so built.
-        parts = list(tree.routes(self.model))[1 if self._forward else 0 :]
+        parts = list(tree.layer_paths(self.model))[1 if self._forward else 0 :]
         if not self._tried and all(part.built for part in parts):
             self._try()
 
@@ -133,7 +133,7 @@ class Recalibrate(private_fitting.QuietCallback):
 
     def _current(self) -> "_Lenient":
         """Another callback may freeze or thaw a layer at any time."""
-        found, known = tree.routes(self.model), self._recalibration
+        found, known = tree.layer_paths(self.model), self._recalibration
         layers = chosen(found, self._include, self._exclude)
         if known is None or (known.chosen, known.found) != (layers, found):
             known = _Lenient(self.model, self._include, self._exclude, self._forward)
@@ -147,18 +147,20 @@ class Recalibrate(private_fitting.QuietCallback):
         # No statistics suit such weights.
         if not all(np.isfinite(value).all() for value in variables.trained(self.model)):
             return
-        recalibration, notes = None, []
+        recalibration, problems = None, []
         try:
             recalibration = self._current()
             recalibration.run(self._source, self._verbose)
         except Exception as error:
             if recalibration and recalibration.stranded:
                 raise
-            notes.append(f"failed, and kept the moving averages. {type(error).__name__}: {error}")
+            problems.append(
+                f"failed, and kept the moving averages. {type(error).__name__}: {error}"
+            )
         if recalibration and (names := tree.named(recalibration.found, recalibration.overflowed)):
-            notes.insert(0, f"left out the batches in which NaN or Inf reached {names}.")
-        if notes:
-            warnings.warn(f"`Recalibrate` {' It '.join(notes)}", stacklevel=2)
+            problems.insert(0, f"left out the batches in which NaN or Inf reached {names}.")
+        if problems:
+            warnings.warn(f"`Recalibrate` {' It '.join(problems)}", stacklevel=2)
 
 
 class _Lenient(Recalibration):
@@ -186,9 +188,9 @@ class _Lenient(Recalibration):
         self.overflowed = list(itertools.compress(self.layers, job.total(self._left_out, "skips")))
         return tallies
 
-    def run_step(self, x: Any, counts: bool) -> Any:
+    def run_step(self, x: Any, counted: bool) -> Any:
         self.stranded = self._several
-        replicas = super().run_step(x, counts)
+        replicas = super().run_step(x, counted)
         self.stranded = False
         return [
             {index: [self._finite(index, own) for own in calls] for index, calls in found.items()}

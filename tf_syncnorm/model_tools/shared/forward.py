@@ -30,7 +30,7 @@ from tf_syncnorm.model_tools.shared.tally import Tally, pool
 # The user's way to run a model on one batch.
 Function = Callable[[Any], Any]
 # For each call on each local replica: the layer's index, which of its calls, and the moments.
-Calls = list[tuple[int, int, np.ndarray]]
+Measurements = list[tuple[int, int, np.ndarray]]
 
 
 class Forward:
@@ -61,12 +61,12 @@ class Forward:
         tallies = [Tally(layer) for layer in self.layers]
         with contextlib.ExitStack() as exits:
             self.intercept(exits)
-            for x, counts in source.read(self.model, job, verbose):
+            for x, counted in source.read(self.model, job, verbose):
                 calls = [
-                    (index, turn, np.asarray(moments))
-                    for replica in self.run_step(x, counts)
+                    (index, call_number, np.asarray(moments))
+                    for replica in self.run_step(x, counted)
                     for index, own in replica.items()
-                    for turn, moments in enumerate(own)
+                    for call_number, moments in enumerate(own)
                 ]
                 for index, _, moments in calls:
                     tallies[index].add(moments)
@@ -74,13 +74,13 @@ class Forward:
         pool(tallies, job)
         return tallies
 
-    def after_batch(self, job: Job, calls: Calls) -> None:
+    def after_batch(self, job: Job, calls: Measurements) -> None:
         """For a subclass. All processes come here together, even one whose data has ended."""
 
     def intercept(self, exits: contextlib.ExitStack) -> None:
         """Makes the batch norms train and the rest infer, until `exits` undoes every change."""
         training = list(filter(uses_batch, self.layers))
-        holders = {holder for layer in training for route in self.found[layer] for holder in route}
+        holders = {holder for layer in training for path in self.found[layer] for holder in path}
         # The toolkit's wrappers prune and quantise as in inference. Their norm still trains.
         holders -= set(filter(private_tfmot.is_wrapper, holders))
         exits.callback(variables.snapshot(variables.untrained(self.found)))
@@ -96,27 +96,27 @@ class Forward:
                 exits.callback(setattr, layer, "frozen_statistics", False)
                 layer.frozen_statistics = True
 
-    def run_step(self, x: Any, counts: bool) -> Any:
+    def run_step(self, x: Any, counted: bool) -> Any:
         """What `_step` returns, from a trace where there can be one."""
         if self.tpu:
-            return self.traced(x, counts)
+            return self.traced(x, counted)
         if not self.eager:
             try:
-                return self.traced(x, counts)
+                return self.traced(x, counted)
             except tf.errors.OpError:
                 raise
             except Exception:
                 # Nothing has run yet. Moments cannot leave a `tf.cond` or a `tf.while_loop`,
                 # and any fault that is not one of tracing will come up again.
                 self.eager = True
-        return self._step(x, counts)
+        return self._step(x, counted)
 
-    def _step(self, x: Any, counts: bool) -> Any:
+    def _step(self, x: Any, counted: bool) -> Any:
         """Each local replica's {layer's index: moments of each call}."""
 
         @tf.autograph.experimental.do_not_convert
         def replica(x: Any) -> dict[int, list[tf.Tensor]]:
-            self.replica.counts, self.replica.moments = counts, {}
+            self.replica.counted, self.replica.moments = counted, {}
             self.replica.graph = tf.compat.v1.get_default_graph()
             with probing.already_built(self.model, not self.function), inlined_functions():
                 if self.function:
@@ -133,20 +133,20 @@ class Forward:
         shard = self.shard(layer, inputs, mask, shortcut)
         name = f"{self.tool}'s layer {self.layers.index(layer)}"
         y, moments = shard.normalize(
-            shard.batch(name) if layer.synchronized else passes.ReplicaSet()
+            shard.replica_set(name) if layer.synchronized else passes.ReplicaSet()
         )
         # Every replica of a group reports the group's moments. All elements are then counted
         # equally often, which leaves their mean and variance as they are.
-        self.note(shard, moments)
+        self.record(shard, moments)
         return y
 
     def shard(self, layer: Layer, inputs: Any, mask: Any, shortcut: Any = None) -> Shard:
         shard = Shard(layer, inputs, mask, shortcut)
-        if not self.replica.counts or private_calls.only_for_shapes():
-            shard.hide()
+        if not self.replica.counted or private_calls.only_for_shapes():
+            shard.mask_out()
         return shard
 
-    def note(self, shard: Shard, moments: tf.Tensor) -> None:
+    def record(self, shard: Shard, moments: tf.Tensor) -> None:
         self.replica.moments.setdefault(self.layers.index(shard.layer), []).append(moments)
 
     def obstacle(self, layer: Layer) -> str | None:

@@ -44,8 +44,8 @@ class Job:
 
         def all_sum(tensor: tf.Tensor) -> tf.Tensor:
             caller = Caller(self.tool, f"{self.tool}'s {name}", tensor.dtype, values.size)
-            batch = backends.resolve(self.backend, None, caller)
-            return tf.reshape(batch.all_sum_vector(tf.reshape(tensor, [-1])), values.shape)
+            replicas = backends.resolve(self.backend, None, caller)
+            return tf.reshape(replicas.all_sum_vector(tf.reshape(tensor, [-1])), values.shape)
 
         def shares() -> Any:
             share = tf.constant(values / local)
@@ -78,8 +78,8 @@ class Job:
     @tf.autograph.experimental.do_not_convert
     def _size_and_rank(self) -> tuple[Any, Any]:
         caller = Caller(self.tool, self.tool, tf.float32, 1)
-        batch: Any = backends.resolve(self.backend, None, caller)
-        return batch.transport.size, batch.transport.rank
+        replicas: Any = backends.resolve(self.backend, None, caller)
+        return replicas.transport.size, replicas.transport.rank
 
 
 def strategy_name(strategy: tf.distribute.Strategy) -> str:

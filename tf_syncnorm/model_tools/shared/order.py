@@ -65,9 +65,11 @@ def _cause(job: Job, data: Any) -> str | None:
         )
     else:
         parts = [data] if isinstance(data, Iterable) else []
-    marks = list(map(_marks, parts))
-    layout = digest(batches.length(data), *(own.shape for own in marks))
-    if job.agrees(layout, "layout") and all(_same_samples(job, own) for own in marks if own.size):
+    fingerprints = list(map(_fingerprints, parts))
+    layout = digest(batches.length(data), *(own.shape for own in fingerprints))
+    if job.agrees(layout, "layout") and all(
+        _same_samples(job, own) for own in fingerprints if own.size
+    ):
         return None
     return (
         "the workers' first samples, or their numbers of samples, differ. Make it from the same "
@@ -101,16 +103,16 @@ def _in_pipeline(job: Job, dataset: tf.data.Dataset) -> str | None:
     return "it has `deterministic=False`. Leave that out" if races.any() else None
 
 
-def _marks(elements: Iterable[Any]) -> np.ndarray:
+def _fingerprints(elements: Iterable[Any]) -> np.ndarray:
     """[element, array in it]: a number for each array of the first elements."""
     rows = [
-        list(map(_mark, tf.nest.flatten(element, expand_composites=True)))
+        list(map(_fingerprint, tf.nest.flatten(element, expand_composites=True)))
         for element in itertools.islice(elements, _ELEMENTS)
     ]
     return np.array(list(zip(*rows, strict=False)), "float64").T
 
 
-def _mark(array: Any) -> float:
+def _fingerprint(array: Any) -> float:
     if tf.is_tensor(array) and array.dtype in (tf.variant, tf.resource):
         return 0.0
     values = np.ravel(array.toarray() if hasattr(array, "toarray") else array)
@@ -123,9 +125,9 @@ def _mark(array: Any) -> float:
     return zlib.crc32(repr(names).encode())
 
 
-def _same_samples(job: Job, marks: np.ndarray) -> bool:
+def _same_samples(job: Job, fingerprints: np.ndarray) -> bool:
     """Each worker may augment the inputs in its own way, if the targets show the order."""
-    everyones = job.gather(marks.ravel(), "samples").reshape(-1, *marks.shape)
+    everyones = job.gather(fingerprints.ravel(), "samples").reshape(-1, *fingerprints.shape)
     same = np.isclose(everyones, everyones[0], rtol=1e-4, atol=0).all((0, 1))
     varies = (everyones[0] != everyones[0, 0]).any(0)
     return bool(same.all() or (same & varies).any())

@@ -13,7 +13,7 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm._compat.tracing import building
 from tf_syncnorm.layers import private_tfmot
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.layers.shards import Call
+from tf_syncnorm.layers.shards import LayerCall
 from tf_syncnorm.model_tools.shared import private_calls
 
 
@@ -40,7 +40,7 @@ def around(layer: Layer, wrapper: Callable[..., Any]) -> Iterator[None]:
 def instead_of_training(
     layer: Layer,
     train: Callable[..., Any],
-    together: Callable[[Sequence[Call]], list[Any]] | None = None,
+    together: Callable[[Sequence[LayerCall]], list[Any]] | None = None,
 ) -> Iterator[None]:
     """Makes `train(layer, inputs, mask)` the training pass of the batch norm `layer`.
 
@@ -59,7 +59,7 @@ def instead_of_training(
             return train(self, inputs, mask)
         return base.call(self, inputs, training=False)
 
-    def train_all(self: Layer, calls: Sequence[Call]) -> list[Any]:
+    def train_all(self: Layer, calls: Sequence[LayerCall]) -> list[Any]:
         return together(calls) if together and len(calls) > 1 else [train(*own) for own in calls]
 
     methods = {"_train": train_all} if base is BatchNormalization else {"call": call}

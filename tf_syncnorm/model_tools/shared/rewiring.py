@@ -14,7 +14,7 @@ INFERENCE = ("__call__", "call", "compute_mask", "predict", "predict_step")
 # The start of the names of the layers that `fuse` adds only to keep the weights in order.
 PADDING = "keep_order_"
 # Takes a node and the new values of its arguments, and returns the new values of its outputs.
-Step = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
+RunNode = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
 
 
 def obstacle(model: Layer, methods: Collection[str] = INFERENCE) -> str | None:
@@ -46,10 +46,10 @@ def replay(
     model: Layer,
     nodes: Sequence[Node],
     name: str,
-    step: Step,
+    run_node: RunNode,
     onward: Callable[[Node, Any], Any] = lambda _, y: y,
 ) -> Layer:
-    """A functional model with the inputs and outputs of `model`, in which `step` runs each node.
+    """A functional model with the inputs and outputs of `model`. `run_node` runs each node.
 
     Later nodes read `onward(node, y)` in place of an output `y`. The model itself returns `y`.
     """
@@ -59,7 +59,7 @@ def replay(
         args, kwargs = private_graphs.map_tensors(
             lambda x: read.get(id(x), x), (node.args, node.kwargs)
         )
-        results = private_graphs.flatten(step(node, args, kwargs))
+        results = private_graphs.flatten(run_node(node, args, kwargs))
         for old, y in zip(node.outputs, results, strict=True):
             values[id(old)], read[id(old)] = y, onward(node, y)
     inputs, outputs = private_graphs.map_tensors(

@@ -30,8 +30,8 @@ class LayerPath(tuple[Layer, ...]):
 Found = dict[Layer, list[LayerPath]]
 
 
-def routes(model: Layer) -> Found:
-    """Every layer, `model` first, with the routes to it. A shared layer has several."""
+def layer_paths(model: Layer) -> Found:
+    """Every layer, `model` first, with the paths to it. A shared layer has several."""
     if not isinstance(model, tf.keras.layers.Layer):
         raise TypeError(
             "`model` must be a `tf.keras` model or layer. If it is a Keras 2 one, set "
@@ -39,11 +39,11 @@ def routes(model: Layer) -> Found:
         )
     found: Found = {}
 
-    def visit(route: LayerPath) -> None:
-        found.setdefault(route[-1], []).append(route)
-        for child in children(route[-1]):
-            if child not in route:
-                visit(LayerPath((*route, child)))
+    def visit(path: LayerPath) -> None:
+        found.setdefault(path[-1], []).append(path)
+        for child in children(path[-1]):
+            if child not in path:
+                visit(LayerPath((*path, child)))
 
     visit(LayerPath((model,)))
     searched = 0
@@ -55,13 +55,13 @@ def routes(model: Layer) -> Found:
             for layer in within(attributes, tf.keras.layers.Layer):
                 if layer not in found and found.keys().isdisjoint(descendants(layer)):
                     visit(LayerPath((*found[holder][0], layer)))
-    _label([route for own in found.values() for route in own])
+    _label([path for own in found.values() for path in own])
     return found
 
 
 def _label(every: list[LayerPath]) -> None:
     namesakes: dict[tuple[Layer, str], dict[Layer, int]] = defaultdict(dict)
-    for holder, layer in (route[-2:] for route in every if len(route) > 1):
+    for holder, layer in (path[-2:] for path in every if len(path) > 1):
         numbers = namesakes[holder, layer.name]
         numbers.setdefault(layer, len(numbers) + 1)
 
@@ -69,25 +69,25 @@ def _label(every: list[LayerPath]) -> None:
         numbers = namesakes[holder, layer.name]
         return f"{layer.name}#{numbers[layer]}" if len(numbers) > 1 else layer.name
 
-    for route in every:
-        route.labels = (route[0].name, *map(label, route, route[1:]))
+    for path in every:
+        path.labels = (path[0].name, *map(label, path, path[1:]))
 
 
 def of_kind(found: Found, kind: Any) -> Found:
-    return {layer: routes for layer, routes in found.items() if isinstance(layer, kind)}
+    return {layer: paths for layer, paths in found.items() if isinstance(layer, kind)}
 
 
 def is_leaf(layer: Layer) -> bool:
     return not (children(layer) or isinstance(layer, tf.keras.layers.InputLayer))
 
 
-def path(route: LayerPath) -> str:
+def path_name(path: LayerPath) -> str:
     """Such as "backbone/conv1_bn". The model's own name appears only for the model."""
-    return "/".join(route.labels[1:] or route.labels)
+    return "/".join(path.labels[1:] or path.labels)
 
 
 def name(found: Found, layer: Layer) -> str:
-    return path(found[layer][0])
+    return path_name(found[layer][0])
 
 
 def some(names: list[str]) -> str:
@@ -113,11 +113,11 @@ def matching(norms: Found, argument: str, given: Any) -> set[Layer]:
             f"them. Received: {argument}={given!r}"
         )
     names: dict[Layer, set[str]] = {layer: set() for layer in norms}
-    for layer, routes in norms.items():
-        for route in routes:
-            start = 1 if len(route) > 1 else 0
+    for layer, paths in norms.items():
+        for path in paths:
+            start = 1 if len(path) > 1 else 0
             # Without its number, a name stands for all the parts that have it.
-            for words in route.labels[start:], [part.name for part in route[start:]]:
+            for words in path.labels[start:], [part.name for part in path[start:]]:
                 names[layer] |= {*words, *itertools.accumulate(words, "{}/{}".format)}
     matched = set()
     for pattern in patterns:

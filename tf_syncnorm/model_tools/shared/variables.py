@@ -45,7 +45,7 @@ def trained(model: Layer) -> Iterable[Any]:
 
 
 def checksum(model: Layer) -> int:
-    mark = 0
+    crc = 0
     for value in trained(model):
-        mark = zlib.crc32(value.tobytes(), mark)
-    return mark
+        crc = zlib.crc32(value.tobytes(), crc)
+    return crc

@@ -35,7 +35,7 @@ def strip(model: Layer, fold: bool = False) -> Layer:
     Returns:
         A plain functional or Sequential model with copies of the weights. It is not compiled.
     """
-    found, fold = tree.routes(model), check_flag("fold", fold)
+    found, fold = tree.layer_paths(model), check_flag("fold", fold)
     if why := rewiring.obstacle(model):
         raise ValueError(
             f"`model` must be a built functional or Sequential model, but '{model.name}' {why}. "
@@ -43,4 +43,4 @@ def strip(model: Layer, fold: bool = False) -> Layer:
             f"which runs without this package. Received: model={model!r}"
         )
     plain = Unwrapping(found).run()
-    return Folding(tree.routes(plain)).run() if fold else plain
+    return Folding(tree.layer_paths(plain)).run() if fold else plain

@@ -39,7 +39,9 @@ class Copying:
             fill()
         return new
 
-    def step(self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def copy_node(
+        self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """What takes the place of `node`, given the new values of its arguments."""
         return apply(self.copy(node.layer), *args, **kwargs)
 
@@ -70,17 +72,19 @@ class Copying:
         nodes, outputs = private_graphs.nodes(model), set(map(id, model.outputs))
         stand_ins: dict[str, Layer] = {}
 
-        def step(apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def copy_named(
+            apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]
+        ) -> Any:
             """Losses and exports call an output by its layer's name, so that must not be lost."""
             sources: dict[int, str] = {}
 
-            def noting(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            def tracking(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
                 ys = apply(layer, *args, **kwargs)
                 sources.update((id(y), layer.name) for y in private_graphs.flatten(ys))
                 return ys
 
             ys, kept = (
-                private_graphs.flatten(self.step(noting, node, args, kwargs)),
+                private_graphs.flatten(self.copy_node(tracking, node, args, kwargs)),
                 node.layer.name,
             )
             for at, y in enumerate(node.outputs):
@@ -89,7 +93,7 @@ class Copying:
                     ys[at] = apply(same, ys[at])
             return ys
 
-        if isinstance(model, keras.Sequential) and all(map(_is_link, nodes)):
+        if isinstance(model, keras.Sequential) and all(map(_is_one_to_one, nodes)):
             layers: list[Layer] = []
 
             def append(layer: Layer, x: Any, **_: Any) -> Any:
@@ -97,9 +101,9 @@ class Copying:
                 return x
 
             for node in nodes:
-                step(append, node, node.args, node.kwargs)
+                copy_named(append, node, node.args, node.kwargs)
             return private_graphs.sequential_like(model, layers, name)
-        return rewiring.replay(model, nodes, name, lambda *call: step(_call, *call))
+        return rewiring.replay(model, nodes, name, lambda *call: copy_named(_call, *call))
 
     def _layer(self, layer: Layer, name: str) -> Layer:
         # A config may not describe these: Python code, or a vocabulary that `adapt` has found.
@@ -163,6 +167,6 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
 
 
-def _is_link(node: Node) -> bool:
+def _is_one_to_one(node: Node) -> bool:
     """Whether the node takes one tensor and gives one, as all that replaces it then does too."""
     return len(node.outputs) == 1 and not isinstance(node.args[0], list | tuple | dict)

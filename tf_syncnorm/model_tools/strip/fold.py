@@ -49,11 +49,13 @@ class Folding(Copying):
             if self._calls[norm] > sum(n for pair, n in self._pairs.items() if pair[1] is norm):
                 self.copy(norm, self.fresh(f"{norm.name}_norm"))
 
-    def step(self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def copy_node(
+        self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         if id(node.outputs[0]) in self._folded:
             return private_graphs.flatten((args, kwargs))[0]  # It is called where its norm was.
         if not (before := self._before.get(id(node.outputs[0]))):
-            return super().step(apply, node, args, kwargs)
+            return super().copy_node(apply, node, args, kwargs)
         y = apply(self._joined(before.layer, node.layer), args[0])
         # The norm would pass on a mask that it is given.
         given = node.kwargs.get("mask")

@@ -14,7 +14,7 @@ from tf_syncnorm.layers.epilogue import activation_of
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.parallel import Parallel
 from tf_syncnorm.layers.recompute import Recompute
-from tf_syncnorm.layers.shards import Call, uses_batch
+from tf_syncnorm.layers.shards import LayerCall, uses_batch
 from tf_syncnorm.model_tools.shared import private_graphs, rewiring, tree
 from tf_syncnorm.model_tools.shared.tree import OURS
 from tf_syncnorm.model_tools.strip.copying import is_ours
@@ -39,9 +39,9 @@ def error(found: tree.Found, refused: Mapping[str, Collection[Layer]]) -> ValueE
 
 def check_nothing_remains(found: tree.Found) -> None:
     refused = defaultdict[str, list[Layer]](list)
-    for layer, routes in found.items():
+    for layer, paths in found.items():
         derived = any(map(is_ours, type(layer).__mro__))
-        closed = next((x for route in routes for x in route[1:-1] if not _opens(x)), None)
+        closed = next((x for path in paths for x in path[1:-1] if not _opens(x)), None)
         if derived and closed:
             why = f"It lies in '{closed.name}', which calls it in its own code. {_CONVERT}"
             refused[why].append(layer)
@@ -92,7 +92,7 @@ def of_weights(layer: Layer) -> str | None:
     return None
 
 
-def of_call(call: Call, masked: bool, is_pinned: bool) -> str | None:
+def of_call(call: LayerCall, masked: bool, is_pinned: bool) -> str | None:
     """Why Keras's layers would not give what this call on one map gives."""
     layer, x, mask, shortcut = call
     mask = attached_mask(x) if mask is None else mask

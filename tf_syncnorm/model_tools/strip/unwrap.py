@@ -14,7 +14,7 @@ from tf_syncnorm.layers.epilogue import activation_of
 from tf_syncnorm.layers.group_norm import GroupNormalization
 from tf_syncnorm.layers.parallel import Parallel, options_for
 from tf_syncnorm.layers.recompute import Recompute
-from tf_syncnorm.layers.shards import Call
+from tf_syncnorm.layers.shards import LayerCall
 from tf_syncnorm.model_tools.shared import masks, private_graphs, rewiring, tree
 from tf_syncnorm.model_tools.shared.private_graphs import Node
 from tf_syncnorm.model_tools.shared.tree import OURS
@@ -33,7 +33,9 @@ class Unwrapping(Copying):
         refusals.check_nothing_remains(self.found)
         return super().run()
 
-    def step(self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def copy_node(
+        self, apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         old, new = (
             private_graphs.flatten((node.args, node.kwargs)),
             private_graphs.flatten((args, kwargs)),
@@ -55,7 +57,7 @@ class Unwrapping(Copying):
             given = _by_name(layer, args, kwargs)
             x, mask = given["inputs"], given.get("mask")
             for inner in layer.layers:
-                options = options_for(Call(inner, x, mask, None), given.get("training"))
+                options = options_for(LayerCall(inner, x, mask, None), given.get("training"))
                 reached = self._may_have_mask(x, mask)
                 x, mask = self._call(apply, inner, [x], options, moved=True), None
                 if masks.may_give(inner, reached, self._masked):
@@ -77,7 +79,7 @@ class Unwrapping(Copying):
         shortcut: Any = None,
     ) -> list[Any]:
         shortcuts = [None] * len(inputs) if shortcut is None else shortcut
-        calls = map(Call, layer.layers, inputs, lists.masks(inputs, mask), shortcuts)
+        calls = map(LayerCall, layer.layers, inputs, lists.masks(inputs, mask), shortcuts)
         return [
             self._call(apply, call.layer, [call.inputs], options_for(call, training), moved=True)
             for call in calls
@@ -96,12 +98,12 @@ class Unwrapping(Copying):
         if layer not in self.copies:
             self._replace(layer, name)
         if not lists.is_list(inputs):
-            return self._map(apply, Call(layer, inputs, mask, shortcut), training)
+            return self._one_map(apply, LayerCall(layer, inputs, mask, shortcut), training)
         if len(inputs) > 1 and layer in self._pinned:
             raise refusals.error(self.found, {refusals.ONE_BATCH: [layer]})
         shortcuts = [None] * len(inputs) if shortcut is None else shortcut
-        calls = map(Call, [layer] * len(inputs), inputs, lists.masks(inputs, mask), shortcuts)
-        return [self._map(apply, call, training) for call in calls]
+        calls = map(LayerCall, [layer] * len(inputs), inputs, lists.masks(inputs, mask), shortcuts)
+        return [self._one_map(apply, call, training) for call in calls]
 
     def _replace(self, layer: Layer, name: str) -> None:
         if why := refusals.of_weights(layer):
@@ -117,7 +119,7 @@ class Unwrapping(Copying):
         self.copies[layer] = new = norms.stock_layer(layer, name)
         self.fills.append(lambda: norms.fill(layer, new))
 
-    def _map(self, apply: Apply, call: Call, training: Any) -> Any:
+    def _one_map(self, apply: Apply, call: LayerCall, training: Any) -> Any:
         layer, x, mask, shortcut = call
         new, masked = self.copies[layer], self._may_have_mask(x, mask)
         if why := refusals.of_call(call, masked, layer in self._pinned):
@@ -139,7 +141,7 @@ class Unwrapping(Copying):
             self._masked.add(id(y))
         return y
 
-    def _add(self, apply: Apply, call: Call, y: Any, masked: bool) -> Any:
+    def _add(self, apply: Apply, call: LayerCall, y: Any, masked: bool) -> Any:
         """Our layer passes on its input's mask alone. `Add` would merge that with the shortcut's,
         and on Keras 3 also leave the masked elements out of the sum."""
         layer, x, mask, shortcut = call
