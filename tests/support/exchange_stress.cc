@@ -62,7 +62,7 @@ Outcome send(Link& link, const std::vector<double>& values, std::vector<double>&
   const auto result = std::make_shared<std::promise<Outcome>>();
   auto outcome = result->get_future();
   if (cancel) link.cancel(message);
-  link.wait_aside(message, [result](Outcome found) { result->set_value(found); });
+  link.wait_in_background(message, [result](Outcome found) { result->set_value(found); });
   return outcome.get();
 }
 

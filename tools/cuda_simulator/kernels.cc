@@ -109,9 +109,9 @@ Launch bind(void* kernel, unsigned blocks, unsigned count, void** arguments,
     ((pointers = pointers ? decltype(+pointers)(translate(pointers)) : nullptr), ...);
   };
   if (kernel == stamp_row || kernel == add_rows) {
-    Rows r = *static_cast<Rows*>(arguments[0]);
+    ExchangeRows r = *static_cast<ExchangeRows*>(arguments[0]);
     translate_all(r.message, r.table, r.total, r.fresh);
-    const auto typed = reinterpret_cast<void (*)(Rows)>(kernel);
+    const auto typed = reinterpret_cast<void (*)(ExchangeRows)>(kernel);
     return [=] { return run_grid(blocks, count, [&] { typed(r); }); };
   }
   Norm n = *static_cast<Norm*>(arguments[0]);

@@ -23,7 +23,7 @@ namespace {
 Norm norm_of(const Shard& s) {
   Norm norm = {};
   norm.type = Type(s.type), norm.activation = Activation(s.activation), norm.cap = INFINITY;
-  norm.segments = s.segments, norm.channels = s.channels, norm.group = s.group;
+  norm.segments = s.segments, norm.channels = s.channels, norm.group_size = s.group;
   norm.epsilon = 1e-3f, norm.table_rows = 1;
   norm.gamma = static_cast<float*>(s.gamma), norm.beta = static_cast<float*>(s.beta);
   norm.dgamma = static_cast<float*>(s.dgamma), norm.dbeta = static_cast<float*>(s.dbeta);
@@ -51,7 +51,7 @@ struct Stream final : Host {
   void* handle;
   explicit Stream(void* given) : handle(given) {}
   void* scratch(Index bytes) override { return buffer(handle, "scratch", std::max(bytes, 1LL)); }
-  void share(Index, Index, void (*)(void*, Index), void*) override {}
+  void parallel_for(Index, Index, void (*)(void*, Index), void*) override {}
   void* stream() override { return handle; }
 };
 
@@ -63,10 +63,10 @@ const char* run_step(Step step, const Shard* shards, int count, const char* grou
     const Shard& s = shards[rank];
     DRIVER(cuCtxSetCurrent, s.context);
     const Index width = s.segments * s.channels;
-    Rows rows = {};
-    rows.size = count, rows.wide = group && step <= kApply;
+    ExchangeRows rows = {};
+    rows.size = count, rows.is_double = group && step <= kApply;
     rows.count = width * (step > kApply ? 2 : group ? 3 : 4);
-    const size_t bytes = rows.count * (rows.wide ? 8 : 4);
+    const size_t bytes = rows.count * (rows.is_double ? 8 : 4);
 
     Norm norm = norm_of(s);
     Map map = map_of(s, step);
@@ -99,10 +99,10 @@ EXPORT const char* run_layer(const Shard* shards, int count, const char* group, 
 EXPORT double share_at_work(const Shard* shard, int step, int multiprocessors, Index* blocks) {
   const Norm norm = norm_of(*shard);
   Map map = map_of(*shard, Step(step));
-  cut(Step(step), norm, map, multiprocessors);
+  choose_tiling(Step(step), norm, map, multiprocessors);
   const Packing packing = packing_for(norm, map);
-  const Index rows = map.outer * map.inner / (packing == kAlong ? pack_size(norm) : 1);
-  const Index columns = norm.channels / (packing == kAcross ? pack_size(norm) : 1);
+  const Index rows = map.outer * map.inner / (packing == kVectorNCHW ? pack_size(norm) : 1);
+  const Index columns = norm.channels / (packing == kVectorNHWC ? pack_size(norm) : 1);
   const Index height = kThreads / map.width, last = rows - (map.chunks - 1) * map.rows;
   const Index steps = (map.chunks - 1) * (map.rows / height) + divide_up(last, height);
   *blocks = norm.segments * map.tiles * map.chunks;

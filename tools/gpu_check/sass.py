@@ -53,5 +53,5 @@ def lines(image: bytes) -> Iterator[str]:
     yield "| Loads in flight | Packs of 128 bits | Masks |"
     yield "| --- " * 3 + "|"
     for name, (packs, masks) in sorted(loads_in_flight(image).items()):
-        if name.endswith(("_kAcross", "_kAlong")):
+        if name.endswith(("_kVectorNHWC", "_kVectorNCHW")):
             yield f"| {name} | {packs} | {masks} |"

@@ -31,7 +31,7 @@ def test_every_vectorised_kernel_has_its_whole_batch_of_rows_in_flight():
     """A row is x for the statistics; with a shortcut for apply; and with dy for the other two."""
     wanted = {"statistics": (4, 4), "apply": (4 * 2, 0), "backward": (2 * 3, 2)}
     found = sass.loads_in_flight(nvrtc.image(90))
-    names = [name for name in found if name.endswith(("_kAcross", "_kAlong"))]
+    names = [name for name in found if name.endswith(("_kVectorNHWC", "_kVectorNCHW"))]
     assert len(names) == 4 * 3 * 2
     for name in names:
         assert found[name] == wanted[name.partition("_")[0]], name

@@ -29,7 +29,7 @@ def test_nvrtc_compiles_every_kernel_without_a_warning():
 
 
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
-    assert b".visible .entry apply_Float16_kAcross" in nvrtc.compile_kernels(990)[0]
+    assert b".visible .entry apply_Float16_kVectorNHWC" in nvrtc.compile_kernels(990)[0]
 
 
 SANITIZED = {

@@ -233,7 +233,7 @@ def the_host_queues_a_whole_step_while_the_gpus_stand_still():
     with ThreadPoolExecutor(1) as thread:
         with simulator.held():
             results, end = thread.submit(chain.step), time.monotonic() + 60
-            while queued["backward_apply_float_kAcross"] < 2 * 5:
+            while queued["backward_apply_float_kVectorNHWC"] < 2 * 5:
                 assert time.monotonic() < end, queued
                 time.sleep(0.01)
                 queued += simulator.take_counts()
@@ -297,7 +297,7 @@ def a_deeper_float32_model_has_no_more_transposes_or_waits(shape):
         return executed(concrete, x)[1] + counts_of(lambda: concrete(x))
 
     few, many = counts(2), counts(4)
-    assert many["convolution"] > few["convolution"] and many["apply_float_kAlong"] == 2 * 4
+    assert many["convolution"] > few["convolution"] and many["apply_float_kVectorNCHW"] == 2 * 4
     assert (many["Transpose"], many["wait"], many["BiasAdd"]) == (few["Transpose"], few["wait"], 0)
 
 
@@ -409,7 +409,7 @@ def use_a_broken_exchange(right, wrong):
 @on(
     2,
     missing_wait=("if (peer != rank) DRIVER(", "if (false) DRIVER("),
-    table_used_too_early=("busy.splice(group_->busy.end()", "free.splice(group_->free.begin()"),
+    table_used_too_early=("busy.splice(pool_->busy.end()", "free.splice(pool_->free.begin()"),
 )
 def a_broken_exchange_fails_its_step_and_its_trial(change):
     strategy = tf.distribute.MirroredStrategy()

@@ -9,15 +9,15 @@ namespace syncnorm {
 template <class Real>
 void write_header(const Norm& norm) {
   Real* header = static_cast<Real*>(norm.message);
-  for (int i = 0; i < kHeader; ++i) header[i] = i < kSample ? norm.header[i] : 0;
+  for (int i = 0; i < kHeaderSize; ++i) header[i] = i < kChecksumField ? norm.header[i] : 0;
   if (!norm.forward_total) return;
-  const Index size = norm.forward_size - kHeader, stride = divide_up(size, 16);
-  double sample = 0;
+  const Index size = norm.forward_size - kHeaderSize, stride = divide_up(size, 16);
+  double checksum = 0;
   for (int i = 0; i < 16; ++i) {
-    if (i * stride < size) sample += magnitude(norm.forward_total[kHeader + i * stride]);
+    if (i * stride < size) checksum += magnitude(norm.forward_total[kHeaderSize + i * stride]);
   }
-  header[kCall] = Index(norm.forward_total[kCall]) % 1024;
-  header[kSample] = sample < 1e30 ? sample : 0;
+  header[kCallField] = Index(norm.forward_total[kCallField]) % 1024;
+  header[kChecksumField] = checksum < 1e30 ? checksum : 0;
 }
 
 // Whether all messages in the total had the header of ours.
@@ -27,18 +27,19 @@ bool headers_match(const Norm& norm, bool backward) {
   const Real *total = static_cast<const Real*>(norm.total),
              *sent = static_cast<const Real*>(norm.sent), senders = total[0];
   unsigned differ = 0;
-  for (int i = 1; i <= kCall; ++i) differ |= unsigned(total[i] != senders * sent[i]) << i;
+  for (int i = 1; i <= kCallField; ++i) differ |= unsigned(total[i] != senders * sent[i]) << i;
   const auto same = [differ](int fingerprint) { return !(differ >> (1 + 2 * fingerprint) & 3); };
   const bool layer = same(0) ? same(1) || same(2) : same(3) || same(4);
-  const Real sample = senders * sent[kSample];
-  const bool call = !(differ >> kCall) && magnitude(total[kSample] - sample) <= 1e-3f * sample;
+  const Real checksum = senders * sent[kChecksumField];
+  const bool call =
+      !(differ >> kCallField) && magnitude(total[kChecksumField] - checksum) <= 1e-3f * checksum;
   return senders >= 1 && layer && (call || !backward);
 }
 
 // `at` is a segment's channel. Other groups' rows get zeros.
 template <class Real, int Parts>
 void write_message(const Norm& norm, Index at, const Real (&values)[Parts]) {
-  Real* table = static_cast<Real*>(norm.message) + (norm.sealed ? kHeader : 0);
+  Real* table = static_cast<Real*>(norm.message) + (norm.sealed ? kHeaderSize : 0);
   const Index size = norm.segments * norm.channels;
   for (int part = 0; part < Parts; ++part) {
     for (Index row = 0; row < norm.table_rows; ++row) {
@@ -49,15 +50,15 @@ void write_message(const Norm& norm, Index at, const Real (&values)[Parts]) {
 
 template <class Real, int Parts>
 Real read_total(const Norm& norm, int part, Index row, Index at) {
-  const Index first = (norm.sealed ? kHeader : 0) + Parts * norm.table_rows * norm.start;
+  const Index first = (norm.sealed ? kHeaderSize : 0) + Parts * norm.table_rows * norm.start;
   const Index within = (part * norm.table_rows + row) * norm.segments * norm.channels + at;
   return static_cast<const Real*>(norm.total)[first + within];
 }
 
 // `first` and `second` are sums about `pivot`.
-inline Moments to_moments(double count, double pivot, double first, double second) {
-  const double share = 1 / (count == 0 ? 1 : count), offset = first * share;
-  const double variance = second * share - offset * offset;
+inline Moments to_moments(double count, double pivot, double sum, double sum_squares) {
+  const double per_element = 1 / (count == 0 ? 1 : count), offset = sum * per_element;
+  const double variance = sum_squares * per_element - offset * offset;
   const float mean = pivot + offset;
   return {float(count), mean, float((pivot - mean) + offset), float(variance < 0 ? 0 : variance)};
 }
@@ -95,16 +96,17 @@ inline void move_statistics(const Norm& norm, Index at) {
   for (int i = 0; i < 2; ++i) norm.moved[i][at] = usable ? moved[i] : old[i];
 }
 
-// The one caller that `records` a segment's channel also writes the step's short outputs for it.
+// The one caller that `writes_outputs` a segment's channel also writes the step's short outputs for
+// it.
 inline Coefficients coefficients(Step step, const Norm& norm, Index segment, Index channel,
-                                 bool records) {
+                                 bool writes_outputs) {
   const Index at = segment * norm.channels + channel, size = norm.segments * norm.channels;
   const Moments own = step == kApply ? received_moments(norm, norm.own_row, at)
                                      : read_moments(norm, norm.moments, at);
   Coefficients found = {own.mean, inverse_deviation(norm, own.variance), 0, 0, 0};
   if (norm.gamma) found.scale *= norm.gamma[channel];
   found.shift = (norm.beta ? norm.beta[channel] : 0) - own.residual * found.scale;
-  if (step == kApply && records) {
+  if (step == kApply && writes_outputs) {
     norm.moments[at] = own.count, norm.moments[size + at] = own.mean;
     norm.moments[2 * size + at] = own.residual, norm.moments[3 * size + at] = own.variance;
     if (norm.rate) move_statistics(norm, at);
@@ -116,35 +118,36 @@ inline Coefficients coefficients(Step step, const Norm& norm, Index segment, Ind
     found.slope = 2 * (read_total<float, 2>(norm, 1, norm.own_row, at) / count);
     found.offset = read_total<float, 2>(norm, 0, norm.own_row, at) / count;
     found.offset -= own.residual * found.slope;
-    if (records && norm.sealed && at == 0) *norm.matched = matched;
+    if (writes_outputs && norm.sealed && at == 0) *norm.matched = matched;
   }
   return found;
 }
 
-// The two functions below add up the partial sums, always in one order. A `Team` has `size`
+// The two functions below add up the partial sums, always in one order. A `Reducer` has `size`
 // threads, of which the caller is number `rank`, and `total` adds a value over them.
 
 // A unit is a segment's group of channels.
 inline Index finishing_units(Step step, const Norm& norm) {
-  const Index groups = norm.segments * norm.channels / norm.group;
+  const Index groups = norm.segments * norm.channels / norm.group_size;
   return step == kBackwardSums && groups < norm.channels ? norm.channels : groups;
 }
 
-template <class Team>
-void finish_statistics(const Norm& norm, Index unit, Team team) {
-  const Index items = norm.group * norm.chunks;
-  const auto* partials = static_cast<const Spread<double>*>(norm.partials) + unit * items;
-  Spread<double> all = {};
-  for (Index i = team.rank; i < items; i += team.size) all.add(partials[i]);
-  all = team.total(all);
-  const Moments own = to_moments(all.count, all.pivot, all.first, all.second);
+template <class Reducer>
+void finish_statistics(const Norm& norm, Index unit, Reducer threads) {
+  const Index items = norm.group_size * norm.chunks;
+  const auto* partials = static_cast<const ShiftedSums<double>*>(norm.partials) + unit * items;
+  ShiftedSums<double> all = {};
+  for (Index i = threads.rank; i < items; i += threads.size) all.add(partials[i]);
+  all = threads.total(all);
+  const Moments own = to_moments(all.count, all.pivot, all.sum, all.sum_squares);
   const float stack[] = {own.count, own.mean, own.residual, own.variance};
   all.move_to(0);
-  const double sums[] = {all.count, all.first, all.second};
-  for (Index at = unit * norm.group + team.rank; at < (unit + 1) * norm.group; at += team.size) {
+  const double sums[] = {all.count, all.sum, all.sum_squares};
+  for (Index at = unit * norm.group_size + threads.rank; at < (unit + 1) * norm.group_size;
+       at += threads.size) {
     norm.shared ? write_message(norm, at, sums) : write_message(norm, at, stack);
   }
-  if (norm.sealed && unit == 0 && team.rank == 0) write_header<double>(norm);
+  if (norm.sealed && unit == 0 && threads.rank == 0) write_header<double>(norm);
 }
 
 struct Gradients {
@@ -157,12 +160,13 @@ struct Gradients {
 
 // What one chunk of a segment's channel adds to them.
 inline Gradients gradients(const Norm& norm, Index at, Index chunk) {
-  const auto sums = static_cast<const Slopes<double>*>(norm.partials)[at * norm.chunks + chunk];
+  const auto sums =
+      static_cast<const GradientSums<double>*>(norm.partials)[at * norm.chunks + chunk];
   const Moments own = read_moments(norm, norm.moments, at);
-  const double inverse = inverse_deviation(norm, own.variance);
-  const double scale = norm.gamma ? inverse * norm.gamma[at % norm.channels] : inverse;
-  const double dgamma = (sums.dy_centred - own.residual * sums.dy) * inverse;
-  Gradients found = {-sums.dy * scale, -0.5 * dgamma * scale * inverse, dgamma, sums.dy};
+  const double invstd = inverse_deviation(norm, own.variance);
+  const double scale = norm.gamma ? invstd * norm.gamma[at % norm.channels] : invstd;
+  const double dgamma = (sums.sum_dy_centred - own.residual * sums.sum_dy) * invstd;
+  Gradients found = {-sums.sum_dy * scale, -0.5 * dgamma * scale * invstd, dgamma, sums.sum_dy};
   if (norm.dmoments && chunk == 0) {
     const Moments given = read_moments(norm, norm.dmoments, at);
     found.mean += given.mean, found.variance += given.variance;
@@ -171,33 +175,35 @@ inline Gradients gradients(const Norm& norm, Index at, Index chunk) {
 }
 
 // Unit n gives the message of group n, and the gradients of the weights of channel n.
-template <class Team>
-void finish_backward_sums(const Norm& norm, Index unit, Team team) {
+template <class Reducer>
+void finish_backward_sums(const Norm& norm, Index unit, Reducer threads) {
   const auto total = [&](Index first, Index count, Index stride) {
     Gradients all = {};
-    for (Index i = team.rank; i < count * norm.chunks; i += team.size) {
+    for (Index i = threads.rank; i < count * norm.chunks; i += threads.size) {
       all.add(gradients(norm, first + i / norm.chunks * stride, i % norm.chunks));
     }
-    return team.total(all);
+    return threads.total(all);
   };
   Gradients all = {};
-  if (unit * norm.group < norm.segments * norm.channels) {
-    all = total(unit * norm.group, norm.group, 1);
+  if (unit * norm.group_size < norm.segments * norm.channels) {
+    all = total(unit * norm.group_size, norm.group_size, 1);
     const float values[] = {float(all.mean), float(all.variance)};
-    for (Index at = unit * norm.group + team.rank; at < (unit + 1) * norm.group; at += team.size) {
+    for (Index at = unit * norm.group_size + threads.rank; at < (unit + 1) * norm.group_size;
+         at += threads.size) {
       write_message(norm, at, values);
     }
   }
   if (unit >= norm.channels) return;
-  if (norm.segments != 1 || norm.group != 1) all = total(unit, norm.segments, norm.channels);
-  if (team.rank != 0) return;
+  if (norm.segments != 1 || norm.group_size != 1) all = total(unit, norm.segments, norm.channels);
+  if (threads.rank != 0) return;
   if (norm.dgamma) norm.dgamma[unit] = all.gamma;
   if (norm.dbeta) norm.dbeta[unit] = all.beta;
   if (norm.sealed && unit == 0) write_header<float>(norm);
 }
 
 inline Index partial_bytes(Step step, const Norm& norm) {
-  const Index each = step == kStatistics ? sizeof(Spread<double>) : sizeof(Slopes<double>);
+  const Index each =
+      step == kStatistics ? sizeof(ShiftedSums<double>) : sizeof(GradientSums<double>);
   return norm.segments * norm.channels * norm.chunks * each;
 }
 

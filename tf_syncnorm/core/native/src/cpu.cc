@@ -18,9 +18,9 @@
 namespace syncnorm {
 namespace {
 
-constexpr int kLanes = 512;       // With channels last, the lanes run over the channels.
-constexpr int kSharedLanes = 64;  // Otherwise all lanes belong to one.
-constexpr int kRun = 256;         // The strips that are added in float32.
+constexpr int kLanes = 512;              // With channels last, the lanes run over the channels.
+constexpr int kChannelsFirstLanes = 64;  // Otherwise all lanes belong to one.
+constexpr int kStripsPerFlush = 256;     // The strips that are added in float32.
 
 // The odd size keeps several of these from competing for the same sets of the cache.
 struct alignas(64) Lanes {
@@ -31,7 +31,7 @@ struct alignas(64) Lanes {
 // The work on a channel asks many questions whose answers are the same for all channels. In each
 // branch here the compiler knows the answers, so `work` is compiled to straight, vectorised code.
 template <class Work>
-inline void in_the_usual_case(const Norm& norm, Work work) {
+inline void specialise(const Norm& norm, Work work) {
   if (norm.sealed || norm.table_rows != 1 || !norm.gamma || !norm.beta) return work(norm);
   const auto with = [&](bool shared, bool moves) {
     Norm known = norm;
@@ -54,21 +54,25 @@ class Task {
   Task(const Norm& norm, const Map& map, Index number)
       : norm_(norm),
         map_(map),
-        across_(map.inner == 1),
+        channels_last_(map.inner == 1),
         chunk_(number / map.tiles % map.chunks),
         segment_(number / map.tiles / map.chunks),
         channel_(number % map.tiles * map.width),
         width_(least<Index>(map.width, norm.channels - channel_)),
-        lanes_(across_ ? width_ * folded_rows() : least<Index>(kSharedLanes, map.inner)) {}
+        lanes_(channels_last_ ? width_ * folded_rows()
+                              : least<Index>(kChannelsFirstLanes, map.inner)) {}
 
   void statistics() {
-    Lanes count, pivot, first, second, buffer, flags;
-    const auto lane = [&](int i) { return Spread<float>{count[i], pivot[i], first[i], second[i]}; };
+    Lanes count, pivot, sum, sum_squares, buffer, flags;
+    const auto lane = [&](int i) {
+      return ShiftedSums<float>{count[i], pivot[i], sum[i], sum_squares[i]};
+    };
     // A struct that is declared in the loop itself would keep it from being vectorised.
     const auto change = [&](int i, auto how) {
-      Spread<float> own = lane(i);
+      ShiftedSums<float> own = lane(i);
       how(own, i);
-      count[i] = own.count, pivot[i] = own.pivot, first[i] = own.first, second[i] = own.second;
+      count[i] = own.count, pivot[i] = own.pivot, sum[i] = own.sum,
+      sum_squares[i] = own.sum_squares;
     };
     const auto change_all = [&](int size, auto how) { EACH(i, size) change(i, how); };
     int strips = 0, uncounted = 0;
@@ -77,24 +81,25 @@ class Task {
       EACH(i, lanes_) count[i] += uncounted;
       uncounted = 0;
     };
-    in_runs<Spread<double>>(
+    accumulate<ShiftedSums<double>>(
         [&] {
           change_all(lanes_, [](auto& own, int) { own = {}; });
           strips = 0, pivoted = false;
         },
         [&](Strip strip) {
-          const float *x = load(map_.x, strip, buffer), *counts = load_mask(strip, flags);
-          const bool whole = !counts && strip.size == lanes_;
+          const float *x = load(map_.x, strip, buffer), *unmasked = load_mask(strip, flags);
+          const bool whole = !unmasked && strip.size == lanes_;
           if (whole && pivoted) {
             EACH(i, strip.size) {
               const float distance = x[i] - pivot[i];
-              first[i] += distance, second[i] += distance * distance;
+              sum[i] += distance, sum_squares[i] += distance * distance;
             }
             ++uncounted;
           } else {
             settle();
-            if (!counts) counts = fill(flags, strip.size, 1);
-            change_all(strip.size, [=](auto& own, int i) { own.include_if(counts[i] != 0, x[i]); });
+            if (!unmasked) unmasked = fill(flags, strip.size, 1);
+            change_all(strip.size,
+                       [=](auto& own, int i) { own.include_if(unmasked[i] != 0, x[i]); });
             pivoted |= whole;
           }
           // The first pivot may be an outlier.
@@ -112,23 +117,23 @@ class Task {
   // One loop does all of a step's work on a strip, so that its tensors stream from memory together.
   template <Activation kind, bool added, bool masked>
   void run(Step step) {
-    prepare(step);
-    Lanes buffers[6], sum, product;
-    const float *x, *shortcut, *dy, *counts;
+    load_coefficients(step);
+    Lanes buffers[6], sum, sum_dy_centred;
+    const float *x, *shortcut, *dy, *unmasked;
     const auto open = [&](Strip strip) {
       x = load(map_.x, strip, buffers[0]);
       shortcut = added ? load(map_.shortcut, strip, buffers[1]) : nullptr;
       dy = step != kApply ? load(map_.dy, strip, buffers[2]) : nullptr;
-      counts = masked ? load_mask(strip, buffers[3]) : nullptr;
+      unmasked = masked ? load_mask(strip, buffers[3]) : nullptr;
     };
-    const auto kept = [&](int i) { return !masked || counts[i] != 0; };
+    const auto kept = [&](int i) { return !masked || unmasked[i] != 0; };
     // What the activation gets, and its gradient.
     const auto z = [&](int i) {
       const float normal = (x[i] - mean_[i]) * scale_[i] + shift_[i];
       return added ? normal + shortcut[i] : normal;
     };
     const auto dz = [&](int i) {
-      return kind == kLinear ? dy[i] : before_activation(norm_, kind, dy[i], z(i), kept(i));
+      return kind == kLinear ? dy[i] : activation_gradient(norm_, kind, dy[i], z(i), kept(i));
     };
 
     if (step == kApply) {
@@ -139,25 +144,26 @@ class Task {
         store(map_.out, strip, y);
       });
     } else if (step == kBackwardSums) {
-      in_runs<Slopes<double>>([&] { fill(sum, lanes_, 0), fill(product, lanes_, 0); },
-                              [&](Strip strip) {
-                                open(strip);
-                                EACH(i, strip.size) {
-                                  const float slope = dz(i);
-                                  sum[i] += slope;
-                                  product[i] += slope * centred(x[i], mean_[i], kept(i));
-                                }
-                              },
-                              [&](int i) { return Slopes<double>{sum[i], product[i]}; });
+      accumulate<GradientSums<double>>(
+          [&] { fill(sum, lanes_, 0), fill(sum_dy_centred, lanes_, 0); },
+          [&](Strip strip) {
+            open(strip);
+            EACH(i, strip.size) {
+              const float gradient = dz(i);
+              sum[i] += gradient;
+              sum_dy_centred[i] += gradient * centred(x[i], mean_[i], kept(i));
+            }
+          },
+          [&](int i) { return GradientSums<double>{sum[i], sum_dy_centred[i]}; });
     } else {
       walk([&](Strip strip) {
         open(strip);
         float* dx = target(map_.out, strip, buffers[4]);
         float* dshortcut = added ? target(map_.dshortcut, strip, buffers[5]) : nullptr;
         EACH(i, strip.size) {
-          const float slope = dz(i), through = (x[i] - mean_[i]) * slope_[i] + offset_[i];
-          dx[i] = slope * scale_[i] + (kept(i) ? through : 0);
-          if (added) dshortcut[i] = slope;
+          const float gradient = dz(i), via_statistics = (x[i] - mean_[i]) * slope_[i] + offset_[i];
+          dx[i] = gradient * scale_[i] + (kept(i) ? via_statistics : 0);
+          if (added) dshortcut[i] = gradient;
         }
         store(map_.out, strip, dx);
         if (added) store(map_.dshortcut, strip, dshortcut);
@@ -187,17 +193,18 @@ class Task {
     const Index fold = lanes_ / width_;
     while (row < end) {
       const Index at = (outer * norm_.channels + channel_) * inner + within;
-      const int rows = least(across_ ? fold : least<Index>(lanes_, inner - within), end - row);
+      const int rows =
+          least(channels_last_ ? fold : least<Index>(lanes_, inner - within), end - row);
       visit(Strip{at, map_.mask_has_channels ? at : row, rows * width_});
       row += rows, within += rows;
-      if (within >= inner) outer += across_ ? rows : 1, within = 0;
+      if (within >= inner) outer += channels_last_ ? rows : 1, within = 0;
     }
   }
 
   // A run starts with `clear`, and ends with each lane's `result` joining its channel's partial
   // sum.
   template <class Partial, class Clear, class Visit, class Result>
-  void in_runs(Clear clear, Visit visit, Result result) {
+  void accumulate(Clear clear, Visit visit, Result result) {
     Partial totals[kLanes];
     for (int i = 0; i < width_; ++i) totals[i] = {};
     const auto flush = [&] {
@@ -208,7 +215,7 @@ class Task {
     int strips = 0;
     clear();
     walk([&](Strip strip) {
-      if (strips++ == kRun) flush(), clear(), strips = 1;
+      if (strips++ == kStripsPerFlush) flush(), clear(), strips = 1;
       visit(strip);
     });
     flush();
@@ -219,13 +226,13 @@ class Task {
     }
   }
 
-  __attribute__((flatten, noinline)) void prepare(Step step) {
-    // The loop is vectorised only if it is inlined with `step` and `records` as constants.
-    const auto each_channel = [&](Step step, bool records) {
-      in_the_usual_case(norm_, [&](const Norm& norm) {
+  __attribute__((flatten, noinline)) void load_coefficients(Step step) {
+    // The loop is vectorised only if it is inlined with `step` and `writes_outputs` as constants.
+    const auto each_channel = [&](Step step, bool writes_outputs) {
+      specialise(norm_, [&](const Norm& norm) {
         const Index segment = segment_, first = channel_, width = width_;
         const auto set = [&](Index i) {
-          const Coefficients own = coefficients(step, norm, segment, first + i, records);
+          const Coefficients own = coefficients(step, norm, segment, first + i, writes_outputs);
           mean_.values[i] = own.mean, scale_.values[i] = own.scale, shift_.values[i] = own.shift;
           slope_.values[i] = own.slope, offset_.values[i] = own.offset;
         };
@@ -250,7 +257,7 @@ class Task {
   const float* load_mask(Strip strip, float* buffer) const {
     if (!map_.mask) return nullptr;
     const auto* mask = reinterpret_cast<const unsigned char*>(map_.mask) + strip.mask_at;
-    if (across_ && !map_.mask_has_channels) return fill(buffer, strip.size, *mask);
+    if (channels_last_ && !map_.mask_has_channels) return fill(buffer, strip.size, *mask);
     EACH(i, strip.size) buffer[i] = mask[i];
     return buffer;
   }
@@ -300,13 +307,13 @@ class Task {
 
   const Norm norm_;  // Copies, which the compiler knows that no store can change.
   const Map map_;
-  const bool across_;
+  const bool channels_last_;
   const Index chunk_, segment_, channel_;
   const int width_, lanes_;
   Lanes mean_, scale_, shift_, slope_, offset_;
 };
 
-struct Alone {
+struct OneThread {
   static constexpr int rank = 0, size = 1;
   template <class T>
   T total(T value) const {
@@ -315,16 +322,17 @@ struct Alone {
 };
 
 // A row is one place (outer, inner), in all channels.
-void cut(const Norm& norm, Map& map) {
+void choose_tiling(const Norm& norm, Map& map) {
   const Index rows = map.outer * map.inner;
   // A batch norm's map with few rows would otherwise be one task, and so work for one thread.
-  const int lanes = norm.segments == 1 && rows < kRun ? kLanes / 2 : kLanes;
+  const int lanes = norm.segments == 1 && rows < kStripsPerFlush ? kLanes / 2 : kLanes;
   map.tiles = divide_up(norm.channels, map.inner == 1 ? lanes : 1);
   map.width = least(norm.channels, divide_up(divide_up(norm.channels, map.tiles), 8) * 8);
   if (map.inner != 1) map.width = 1;
   map.tiles = divide_up(norm.channels, map.width);
-  const Index worth = 1 + rows / (map.inner == 1 ? kRun : kRun * kSharedLanes);
-  map.chunks = least(worth, divide_up(64, map.tiles * (norm.segments ? norm.segments : 1)));
+  const Index most_chunks =
+      1 + rows / (map.inner == 1 ? kStripsPerFlush : kStripsPerFlush * kChannelsFirstLanes);
+  map.chunks = least(most_chunks, divide_up(64, map.tiles * (norm.segments ? norm.segments : 1)));
   map.rows = divide_up(rows, map.chunks);
 }
 
@@ -344,17 +352,17 @@ void ask_for_huge_pages([[maybe_unused]] void* tensor, [[maybe_unused]] Index by
 __attribute__((flatten)) void finish(Step step, const Norm& norm, Index first, Index end) {
   const auto each_unit = [&](const Norm known) {
     if (step == kStatistics) {
-      for (Index unit = first; unit < end; ++unit) finish_statistics(known, unit, Alone{});
+      for (Index unit = first; unit < end; ++unit) finish_statistics(known, unit, OneThread{});
     } else {
-      for (Index unit = first; unit < end; ++unit) finish_backward_sums(known, unit, Alone{});
+      for (Index unit = first; unit < end; ++unit) finish_backward_sums(known, unit, OneThread{});
     }
   };
   // A small map is one chunk. To know that spares each channel two divisions and several loops.
   if (norm.chunks != 1 || norm.table_rows != 1) return each_unit(norm);
   Norm known = norm;
   known.chunks = known.table_rows = 1, known.own_row = 0;
-  if (norm.group != 1 || norm.segments != 1) return each_unit(known);
-  known.group = known.segments = 1;
+  if (norm.group_size != 1 || norm.segments != 1) return each_unit(known);
+  known.group_size = known.segments = 1;
   each_unit(known);
 }
 
@@ -364,12 +372,12 @@ void check_header_once(Step step, Norm& norm) {
   const bool backward = step == kBackwardApply;
   if (!(backward ? headers_match<float>(norm, true) : headers_match<double>(norm, false))) return;
   *norm.matched = true, norm.sealed = false;
-  norm.total = static_cast<const char*>(norm.total) + kHeader * (backward ? 4 : 8);
+  norm.total = static_cast<const char*>(norm.total) + kHeaderSize * (backward ? 4 : 8);
 }
 
 template <class Work>
-void share(Host& host, Index tasks, Index cost, Work work) {
-  host.share(
+void parallel_for(Host& host, Index tasks, Index cost, Work work) {
+  host.parallel_for(
       tasks, cost, [](void* state, Index task) { (*static_cast<Work*>(state))(task); }, &work);
 }
 
@@ -377,7 +385,7 @@ void share(Host& host, Index tasks, Index cost, Work work) {
 
 EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Host& host) {
   for (Map* map = maps; map < maps + count; ++map) {
-    cut(norm, *map);
+    choose_tiling(norm, *map);
     map->first_chunk = norm.chunks, norm.chunks += map->chunks;
   }
   const bool sums = step == kStatistics || step == kBackwardSums;
@@ -389,7 +397,7 @@ EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Hos
       ask_for_huge_pages(output, elements * (norm.type == kFloat32 ? 4 : 2));
     }
     const Index tasks = norm.segments * map->chunks * map->tiles;
-    share(host, tasks, (map->rows + 32) * map->width, [&](Index number) {
+    parallel_for(host, tasks, (map->rows + 32) * map->width, [&](Index number) {
       Task task(norm, *map, number);
       if (step == kStatistics) return task.statistics();
       if (norm.activation == kLinear) task.run<kLinear>(step);
@@ -398,9 +406,10 @@ EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Hos
     });
   }
   if (!sums) return nullptr;
-  const Index units = finishing_units(step, norm), each = divide_up(kLanes / 2, norm.group);
-  share(host, divide_up(units, each), 10 * each * norm.group * norm.chunks,
-        [&](Index task) { finish(step, norm, task * each, least(units, (task + 1) * each)); });
+  const Index units = finishing_units(step, norm), each = divide_up(kLanes / 2, norm.group_size);
+  parallel_for(
+      host, divide_up(units, each), 10 * each * norm.group_size * norm.chunks,
+      [&](Index task) { finish(step, norm, task * each, least(units, (task + 1) * each)); });
   return nullptr;
 }
 

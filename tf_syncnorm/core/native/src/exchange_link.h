@@ -67,8 +67,8 @@ struct Message {
 class Link {
   using Clock = std::chrono::steady_clock;
   // To sleep and be woken costs some 100 µs, and most waits between two replicas are shorter.
-  static constexpr std::chrono::microseconds kMoment{500};
-  static constexpr double kNap = 0.1;  // Seconds between two looks at the peers' health.
+  static constexpr std::chrono::microseconds kSpinTime{500};
+  static constexpr double kCheckInterval = 0.1;  // Seconds between two looks at the peers' health.
 
  public:
   explicit Link(const Settings& settings) : s_(settings) {
@@ -115,10 +115,10 @@ class Link {
     }
   }
 
-  // Sends a message, and waits a moment for its total. After `kWaiting`, call `wait_aside`.
+  // Sends a message, and waits a moment for its total. After `kWaiting`, call `wait_in_background`.
   Outcome send(Message& message) {
     if (busy_.exchange(true)) return kBusy;
-    const auto end = Clock::now() + kMoment;
+    const auto end = Clock::now() + kSpinTime;
     Outcome outcome;
     while ((outcome = advance(message)) == kWaiting) {
       if (Clock::now() > end) return kWaiting;
@@ -131,7 +131,7 @@ class Link {
 
   // Hands the wait to the link's own thread, which sleeps until it can call `done`. TensorFlow may
   // have a single thread for ops, and what a peer waits for may be queued on that thread.
-  void wait_aside(Message& message, std::function<void(Outcome)> done) {
+  void wait_in_background(Message& message, std::function<void(Outcome)> done) {
     {
       std::lock_guard lock(mutex_);
       waiting_ = &message, done_ = std::move(done);
@@ -140,7 +140,7 @@ class Link {
   }
 
   // Any thread may call these.
-  void cancel(Message& message) { message.cancelled = true, table().ring(); }
+  void cancel(Message& message) { message.cancelled = true, table().wake_all(); }
   void abort() { aborted_ = true; }
   void begin_step() { ++steps_; }
 
@@ -175,10 +175,9 @@ class Link {
       const size_t bytes = std::min(kRowBytes, message.bytes - message.offset);
       if (!message.turn) {
         if (aborted_) return kAborted;
-        const Label label = {message.bytes, message.offset, message.is_double, steps_,
-                             s_.steps_agree || interrupted_};
-        message.turn =
-            table().post(s_.rank, s_.size, label, message.values + message.offset, bytes);
+        const RowInfo info = {message.bytes, message.offset, message.is_double, steps_,
+                              s_.steps_agree || interrupted_};
+        message.turn = table().post(s_.rank, s_.size, info, message.values + message.offset, bytes);
       }
       if (!table().has_ended(message.turn)) return kWaiting;
       const Outcome outcome = collect(message, bytes);
@@ -203,11 +202,11 @@ class Link {
         return message.culprit = rank, kStaleRow;
       }
     }
-    const Label& own = table().seat(s_.rank).rows[message.turn % 2].label;
+    const RowInfo& own = table().seat(s_.rank).rows[message.turn % 2].info;
     uint32_t least = own.steps, most = own.steps;
     bool must_agree = false, alike = true;
     for (const Row* row : rows_) {
-      const Label& other = row->label;
+      const RowInfo& other = row->info;
       least = std::min(least, other.steps), most = std::max(most, other.steps);
       must_agree |= other.steps_must_agree;
       alike &= other.bytes == own.bytes && other.offset == own.offset;
@@ -237,7 +236,7 @@ class Link {
   // The link's own thread.
   void serve() {
     for (;;) {
-      ++table().seat(s_.rank).pulses;
+      ++table().seat(s_.rank).heartbeats;
       std::unique_lock lock(mutex_);
       if (!handed_over_.wait_for(lock, std::chrono::milliseconds(250), [&] { return waiting_; })) {
         continue;
@@ -253,14 +252,16 @@ class Link {
   }
 
   Outcome wait(Message& message) {
-    Vigil vigil(s_.size);
+    PeerHistory history(s_.size);
     for (;;) {
-      const uint32_t rings = table().rings();
+      const uint32_t wake_count = table().wake_count();
       Outcome outcome = advance(message);
       if (outcome != kWaiting) return outcome;
-      outcome = message.cancelled ? kCancelled : aborted_ ? kAborted : examine(message, vigil);
+      outcome = message.cancelled ? kCancelled
+                : aborted_        ? kAborted
+                                  : check_peers(message, history);
       if (outcome == kWaiting) {
-        table().sleep(rings, kNap * 1e9);
+        table().sleep(wake_count, kCheckInterval * 1e9);
       } else if (table().withdraw(s_.rank, message.turn)) {
         interrupted_ = true;
         return outcome;
@@ -273,35 +274,37 @@ class Link {
   // one.
   Outcome wait_for_own_error(Message& message) {
     const auto end = Clock::now() + std::chrono::seconds(2);
-    while (!message.cancelled && Clock::now() < end) table().sleep(table().rings(), kNap * 1e9);
+    while (!message.cancelled && Clock::now() < end)
+      table().sleep(table().wake_count(), kCheckInterval * 1e9);
     interrupted_ = true;
     return message.cancelled ? kCancelled : kLeftBehind;
   }
 
   // What one wait has seen of the peers. It measures time in its own looks, because a clock would
   // also count the hours for which a scheduler may suspend the whole job.
-  struct Vigil {
-    explicit Vigil(int size) : pulses(size), last_pulse(size) {}
+  struct PeerHistory {
+    explicit PeerHistory(int size) : heartbeats(size), last_heartbeat(size) {}
     Clock::time_point last_look = Clock::now();
     double seconds = 0;
-    std::vector<uint64_t> pulses;
-    std::vector<double> last_pulse;
+    std::vector<uint64_t> heartbeats;
+    std::vector<double> last_heartbeat;
   };
 
-  Outcome examine(Message& message, Vigil& vigil) {
-    if (Clock::now() - vigil.last_look < std::chrono::duration<double>(kNap)) return kWaiting;
-    vigil.last_look = Clock::now(), vigil.seconds += kNap;
-    ++table().seat(s_.rank).pulses;
+  Outcome check_peers(Message& message, PeerHistory& history) {
+    if (Clock::now() - history.last_look < std::chrono::duration<double>(kCheckInterval))
+      return kWaiting;
+    history.last_look = Clock::now(), history.seconds += kCheckInterval;
+    ++table().seat(s_.rank).heartbeats;
     for (int rank = 0; rank < s_.size; ++rank) {
-      const uint64_t pulses = table().seat(rank).pulses;
-      if (pulses != std::exchange(vigil.pulses[rank], pulses))
-        vigil.last_pulse[rank] = vigil.seconds;
+      const uint64_t heartbeats = table().seat(rank).heartbeats;
+      if (heartbeats != std::exchange(history.heartbeats[rank], heartbeats))
+        history.last_heartbeat[rank] = history.seconds;
       message.culprit = rank;
       if (!memory_.load()->is_alive(rank)) return kPeerEnded;
-      const double silence = vigil.seconds - vigil.last_pulse[rank];
+      const double silence = history.seconds - history.last_heartbeat[rank];
       if (s_.frozen_limit > 0 && silence > s_.frozen_limit) return kPeerFrozen;
     }
-    return s_.late_limit > 0 && vigil.seconds > s_.late_limit ? kPeerLate : kWaiting;
+    return s_.late_limit > 0 && history.seconds > s_.late_limit ? kPeerLate : kWaiting;
   }
 
   const Settings s_;

@@ -35,7 +35,7 @@ class Memory {
   static Memory* create(int size) {
     std::random_device random;
     Address address = {getpid(), -1, {int(random() >> 8), int(random() >> 8)}};
-    address.descriptor = syscall(SYS_memfd_create, label(address).c_str(), 1 /* MFD_CLOEXEC */);
+    address.descriptor = syscall(SYS_memfd_create, file_name(address).c_str(), 1 /* MFD_CLOEXEC */);
     const int file = address.descriptor;
     if (file < 0) return nullptr;
     // To reserve the pages now turns a lack of memory into an error, and not a later SIGBUS.
@@ -46,14 +46,14 @@ class Memory {
 
   static Memory* open(const Address& address, int size) {
     std::lock_guard lock(mutex());
-    if (Memory* known = opened()[label(address)]) return known;
+    if (Memory* known = opened()[file_name(address)]) return known;
     const std::string path =
         "/proc/" + std::to_string(address.process) + "/fd/" + std::to_string(address.descriptor);
     // The label is checked first, because merely to open a stranger's device or pipe may disturb
     // it.
     char target[128] = {};
     if (readlink(path.c_str(), target, sizeof(target) - 1) < 0) return nullptr;
-    if (target != "/memfd:" + label(address) + " (deleted)") return errno = ENOENT, nullptr;
+    if (target != "/memfd:" + file_name(address) + " (deleted)") return errno = ENOENT, nullptr;
     const int file = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
     if (file < 0) return nullptr;
     struct stat found;
@@ -79,7 +79,7 @@ class Memory {
   }
 
  private:
-  static std::string label(const Address& address) {
+  static std::string file_name(const Address& address) {
     return "tf_syncnorm-" + std::to_string(address.token[0]) + "-" +
            std::to_string(address.token[1]);
   }
@@ -99,7 +99,7 @@ class Memory {
       close(file);
       return errno = cause, nullptr;
     }
-    Memory* made = opened()[label(address)] = new Memory;
+    Memory* made = opened()[file_name(address)] = new Memory;
     made->address = address, made->table = static_cast<Table*>(start), made->file_ = file;
     return made;
   }

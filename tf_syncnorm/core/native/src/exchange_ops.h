@@ -38,7 +38,7 @@ class OnLink : public Base {
 
  protected:
   static absl::Status check_header(const tf::Tensor& message) {
-    if (message.NumElements() >= kHeader) return absl::OkStatus();
+    if (message.NumElements() >= kHeaderSize) return absl::OkStatus();
     return absl::InvalidArgumentError("tf_syncnorm: a message lacks its header.");
   }
 
@@ -67,7 +67,7 @@ class Exchange : public OnLink<tf::AsyncOpKernel> {
     OP_REQUIRES_OK_ASYNC(c, c->allocate_output(1, {}, &added), done);
     if (!(added->scalar<int32_t>()() = link_->route() == kDirect)) {
       std::memcpy(value->data(), input.data(), input.TotalBytes());
-      link_->write_offer(static_cast<Real*>(value->data()) + kOffer);
+      link_->write_offer(static_cast<Real*>(value->data()) + kOfferField);
       return done();
     }
     const auto message = std::make_shared<Message>();
@@ -82,7 +82,7 @@ class Exchange : public OnLink<tf::AsyncOpKernel> {
     const auto token = step ? step->get_cancellation_token() : 0;
     const auto cancel = [link = link_, message] { link->cancel(*message); };
     if (step && !step->RegisterCallback(token, cancel)) cancel();
-    link_->wait_aside(*message, [=](Outcome outcome) {
+    link_->wait_in_background(*message, [=](Outcome outcome) {
       if (step) step->TryDeregisterCallback(token);
       report(c, *message, outcome), done();
     });
@@ -143,11 +143,11 @@ class ReadOffers : public OnLink<tf::OpKernel> {
   void Compute(tf::OpKernelContext* c) override {
     OP_REQUIRES_OK(c, check_header(c->input(0)));
     const Real* header = static_cast<const Real*>(c->input(0).data());
-    link_->read_offers(header + kOffer, header[0]);
+    link_->read_offers(header + kOfferField, header[0]);
   }
 };
 
-static_assert(kOffer + kOfferSize == kHeader);
+static_assert(kOfferField + kOfferSize == kHeaderSize);
 
 REGISTER_OP("SyncNormExchange")
     .Attr("link: int")

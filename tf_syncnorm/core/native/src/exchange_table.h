@@ -26,7 +26,7 @@ namespace syncnorm::exchange {
 constexpr size_t kRowBytes = 1 << 16;  // A longer message takes several turns.
 
 // What a row says of its content.
-struct Label {
+struct RowInfo {
   uint64_t bytes, offset;  // The whole message's length, and where this part of it starts.
   bool is_double;
   // How many steps the sender has begun since its last message was added, and whether replicas that
@@ -37,16 +37,16 @@ struct Label {
 
 struct Row {
   uint64_t turn;  // Turns count from 1, so 0 marks a row that holds nothing.
-  Label label;
+  RowInfo info;
   alignas(64) char data[kRowBytes];
 };
 
 // What belongs to one replica. Only that replica writes it.
 struct Seat {
   std::atomic<int> process;
-  std::atomic<bool> left;        // It will never send again.
-  std::atomic<bool> sits_out;    // It sends nothing until all sit out, as in `hvd.join()`.
-  std::atomic<uint64_t> pulses;  // Rises for as long as its process runs.
+  std::atomic<bool> left;            // It will never send again.
+  std::atomic<bool> sits_out;        // It sends nothing until all sit out, as in `hvd.join()`.
+  std::atomic<uint64_t> heartbeats;  // Rises for as long as its process runs.
   Row rows[2];
 };
 
@@ -61,11 +61,11 @@ class alignas(64) Table {
   Seat& seat(int rank) { return reinterpret_cast<Seat*>(this + 1)[rank]; }
 
   // Writes a row, and returns its turn. That turn cannot end before this replica has arrived.
-  uint64_t post(int rank, int size, const Label& label, const void* data, size_t bytes) {
+  uint64_t post(int rank, int size, const RowInfo& info, const void* data, size_t bytes) {
     const uint64_t turn = current_turn();
     Row& row = seat(rank).rows[turn % 2];
     seat(rank).sits_out = false;
-    row.turn = turn, row.label = label;
+    row.turn = turn, row.info = info;
     if (bytes) std::memcpy(row.data, data, bytes);
     change(size, [](Progress& now) { ++now.arrived; });
     return turn;
@@ -94,16 +94,16 @@ class alignas(64) Table {
 
   // To sleep safely, read `rings()`, then check what you wait for, and then call this. It returns
   // at once if the bell has rung since that reading, so no wake-up is lost in between.
-  uint32_t rings() const { return bell_; }
-  void sleep(uint32_t rings, long nanoseconds) {
+  uint32_t wake_count() const { return wake_count_; }
+  void sleep(uint32_t wake_count, long nanoseconds) {
     const timespec limit = {0, nanoseconds};
     ++sleepers_;
-    syscall(SYS_futex, &bell_, FUTEX_WAIT, rings, &limit, nullptr, 0);
+    syscall(SYS_futex, &wake_count_, FUTEX_WAIT, wake_count, &limit, nullptr, 0);
     --sleepers_;
   }
-  void ring() {
-    ++bell_;
-    if (sleepers_) syscall(SYS_futex, &bell_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  void wake_all() {
+    ++wake_count_;
+    if (sleepers_) syscall(SYS_futex, &wake_count_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
  private:
@@ -122,11 +122,11 @@ class alignas(64) Table {
       next = now, how(next);
       if (next.arrived + next.sitting_out == size) ++next.ended, next.arrived = 0;
     } while (!progress_.compare_exchange_weak(now, next));
-    if (next.ended != now.ended) ring();
+    if (next.ended != now.ended) wake_all();
   }
 
   std::atomic<Progress> progress_;
-  std::atomic<uint32_t> bell_, sleepers_;
+  std::atomic<uint32_t> wake_count_, sleepers_;
 };
 
 }  // namespace syncnorm::exchange

@@ -46,7 +46,7 @@ struct Raw<1> {
   unsigned char words[1];
 };
 
-struct Block {
+struct BlockReducer {
   int rank = threadIdx.x, size = kFinishingThreads;
 
   template <class T>
@@ -62,8 +62,8 @@ struct Block {
 
 template <class T, Packing packing>
 class Column {
-  static constexpr int kSize = packing == kSingle ? 1 : kPackBytes / sizeof(T);
-  static constexpr int kChannels = packing == kAcross ? kSize : 1;
+  static constexpr int kSize = packing == kScalar ? 1 : kPackBytes / sizeof(T);
+  static constexpr int kChannels = packing == kVectorNHWC ? kSize : 1;
 
   struct alignas(kSize * sizeof(T)) Pack {
     T values[kSize];
@@ -75,7 +75,7 @@ class Column {
   };
   struct Row {
     Index at;
-    unsigned counts;  // A bit for each element.
+    unsigned unmasked;  // A bit for each element.
     float x[kSize], shortcut[kSize], dy[kSize];
   };
 
@@ -88,7 +88,7 @@ class Column {
     chunk_ = block / tiles % chunks, segment_ = block / tiles / chunks;
     first_channel_ = Index(block % tiles) * map.width * kChannels;
     height_ = kThreads / map.width;
-    if (packing != kAcross && map.inner / kSize >= kLongRun) {
+    if (packing != kVectorNHWC && map.inner / kSize >= kLongRun) {
       column_ = threadIdx.x / height_, row_ = threadIdx.x % height_;
     } else {
       row_ = threadIdx.x / map.width, column_ = threadIdx.x % map.width;
@@ -98,27 +98,27 @@ class Column {
   }
 
   void statistics() {
-    Spread<float> spreads[kChannels] = {};
+    ShiftedSums<float> sums[kChannels] = {};
     bool pivoted = false;
     walk<kStatistics, 4>(
         [&](const Row& in) {
           if (pivoted) {
-            EACH(i, kSize) spreads[i % kChannels].include(in.x[i]);
+            EACH(i, kSize) sums[i % kChannels].include(in.x[i]);
           } else {
-            EACH(i, kSize) spreads[i % kChannels].include_if(in.counts >> i & 1, in.x[i]);
+            EACH(i, kSize) sums[i % kChannels].include_if(in.unmasked >> i & 1, in.x[i]);
             pivoted = !map_.mask;
           }
         },
         [&] {
           EACH(i, kChannels)
-          spreads[i].recentre();
+          sums[i].recentre();
         });
-    write_partials<Spread<double>>(spreads);
+    write_partials<ShiftedSums<double>>(sums);
   }
 
   void apply() {
     Coefficients own[kChannels];
-    prepare(kApply, own);
+    load_coefficients(kApply, own);
     walk<kApply, 4>(
         [&](const Row& in) {
           float y[kSize];
@@ -133,33 +133,33 @@ class Column {
 
   void backward_sums() {
     Coefficients own[kChannels];
-    prepare(kBackwardSums, own);
-    Slopes<float> sums[kChannels] = {};
+    load_coefficients(kBackwardSums, own);
+    GradientSums<float> sums[kChannels] = {};
     walk<kBackwardSums, 2>(
         [&](const Row& in) {
           float dy[kSize];
-          upstream(in, own, dy);
+          gradient_of_z(in, own, dy);
           EACH(i, kSize) {
-            const float x = centred(in.x[i], own[i % kChannels].mean, in.counts >> i & 1);
+            const float x = centred(in.x[i], own[i % kChannels].mean, in.unmasked >> i & 1);
             sums[i % kChannels].add({dy[i], dy[i] * x});
           }
         },
         [] {});
-    write_partials<Slopes<double>>(sums);
+    write_partials<GradientSums<double>>(sums);
   }
 
   void backward_apply() {
     Coefficients own[kChannels];
-    prepare(kBackwardApply, own);
+    load_coefficients(kBackwardApply, own);
     walk<kBackwardApply, 2>(
         [&](const Row& in) {
           float dy[kSize], dx[kSize];
-          upstream(in, own, dy);
+          gradient_of_z(in, own, dy);
           if (map_.dshortcut) store(map_.dshortcut, in.at, dy);
           EACH(i, kSize) {
             const Coefficients& c = own[i % kChannels];
-            const float through = (in.x[i] - c.mean) * c.slope + c.offset;
-            dx[i] = dy[i] * c.scale + (in.counts >> i & 1 ? through : 0);
+            const float via_statistics = (in.x[i] - c.mean) * c.slope + c.offset;
+            dx[i] = dy[i] * c.scale + (in.unmasked >> i & 1 ? via_statistics : 0);
           }
           store(map_.out, in.at, dx);
         },
@@ -170,29 +170,29 @@ class Column {
   bool has_column() const { return row_ < height_ && channel_ < norm_.channels; }
 
   // Loads a batch of rows before it uses any, to keep the memory busy. Indices count packs.
-  template <Step step, int Batch, class Use, class After>
-  void walk(Use use, After after_batch) const {
+  template <Step step, int InFlight, class Use, class After>
+  void walk(Use use, After after_rows) const {
     if (!has_column()) return;
-    const Index run = packing == kAcross ? 1 : map_.inner / kSize, rows = map_.outer * run;
+    const Index run = packing == kVectorNHWC ? 1 : map_.inner / kSize, rows = map_.outer * run;
     const Index stride = norm_.channels / kChannels * run;
     const Index first = segment_ * rows, end = first + least(rows, (chunk_ + 1) * map_.rows);
     Index row = first + chunk_ * map_.rows + row_, within = row % run;
     Index at = row / run * stride + channel_ / kChannels * run + within;
     const Index jump = height_ / run * stride + height_ % run, rest = height_ % run;
     while (row < end) {
-      RawRow batch[Batch];
-      EACH(i, Batch) {
-        if (row + i * height_ < end) batch[i] = load<step>(at, row + i * height_);
+      RawRow loaded[InFlight];
+      EACH(i, InFlight) {
+        if (row + i * height_ < end) loaded[i] = load<step>(at, row + i * height_);
         at += jump, within += rest;
         if (within >= run) within -= run, at += stride - run;
       }
-      EACH(i, Batch) if (row + i * height_ < end) use(unpack<step>(batch[i]));
-      after_batch();
-      row += Batch * height_;
+      EACH(i, InFlight) if (row + i * height_ < end) use(unpack<step>(loaded[i]));
+      after_rows();
+      row += InFlight * height_;
     }
   }
 
-  bool one_flag_for_a_pack() const { return packing == kAcross && !map_.mask_has_channels; }
+  bool one_flag_for_a_pack() const { return packing == kVectorNHWC && !map_.mask_has_channels; }
 
   template <Step step>
   RawRow load(Index at, Index row) const {
@@ -222,10 +222,10 @@ class Column {
     }
     if (step == kApply || !map_.mask) return in;
     if (one_flag_for_a_pack()) {
-      in.counts = raw.mask.words[0] ? ~0u : 0;
+      in.unmasked = raw.mask.words[0] ? ~0u : 0;
     } else {
-      in.counts = 0;
-      EACH(i, kSize) in.counts |= (raw.mask.words[i / 4] >> i % 4 * 8 & 1) << i;
+      in.unmasked = 0;
+      EACH(i, kSize) in.unmasked |= (raw.mask.words[i / 4] >> i % 4 * 8 & 1) << i;
     }
     return in;
   }
@@ -245,12 +245,12 @@ class Column {
   }
 
   // Each of the tile's channels is worked out by one thread.
-  void prepare(Step step, Coefficients* own) const {
+  void load_coefficients(Step step, Coefficients* own) const {
     __shared__ Coefficients tile[kThreads];
     const Index channel = first_channel_ + threadIdx.x;
     if (int(threadIdx.x) < map_.width * kChannels && channel < norm_.channels) {
-      const bool records = map_.first_chunk + chunk_ == 0;
-      tile[threadIdx.x] = coefficients(step, norm_, segment_, channel, records);
+      const bool writes_outputs = map_.first_chunk + chunk_ == 0;
+      tile[threadIdx.x] = coefficients(step, norm_, segment_, channel, writes_outputs);
     }
     __syncthreads();
     EACH(i, kChannels) own[i] = tile[channel_ - first_channel_ + i];
@@ -266,15 +266,16 @@ class Column {
   }
 
   // The gradient of what the activation got.
-  void upstream(const Row& in, const Coefficients* own, float* dy) const {
+  void gradient_of_z(const Row& in, const Coefficients* own, float* dy) const {
     EACH(i, kSize) dy[i] = in.dy[i];
     if (norm_.activation == kLinear) return;
     float z[kSize];
     normalize(in, own, z);
     if (norm_.activation == kRectifier) {
-      EACH(i, kSize) dy[i] = before_activation(norm_, kRectifier, dy[i], z[i], in.counts >> i & 1);
+      EACH(i, kSize)
+      dy[i] = activation_gradient(norm_, kRectifier, dy[i], z[i], in.unmasked >> i & 1);
     } else {
-      EACH(i, kSize) dy[i] = before_activation(norm_, kSwish, dy[i], z[i], in.counts >> i & 1);
+      EACH(i, kSize) dy[i] = activation_gradient(norm_, kSwish, dy[i], z[i], in.unmasked >> i & 1);
     }
   }
 
@@ -306,41 +307,41 @@ class Column {
   KERNEL(apply, kApply, T, packing)                \
   KERNEL(backward_sums, kBackwardSums, T, packing) \
   KERNEL(backward_apply, kBackwardApply, T, packing)
-#define PACKINGS(T) STEPS(T, kSingle) STEPS(T, kAcross) STEPS(T, kAlong)
+#define PACKINGS(T) STEPS(T, kScalar) STEPS(T, kVectorNHWC) STEPS(T, kVectorNCHW)
 
 PACKINGS(float)
 PACKINGS(Float16)
 PACKINGS(Bfloat16)
 
 extern "C" __global__ void finishing_statistics(const Norm norm, const Map) {
-  finish_statistics(norm, blockIdx.x, Block{});
+  finish_statistics(norm, blockIdx.x, BlockReducer{});
 }
 
 extern "C" __global__ void finishing_backward_sums(const Norm norm, const Map) {
-  finish_backward_sums(norm, blockIdx.x, Block{});
+  finish_backward_sums(norm, blockIdx.x, BlockReducer{});
 }
 
 // The exchange has a thread for each value of a message.
 
 template <class Real>
-Real& value_in(const Rows& rows, int rank, Index at) {
+Real& value_in(const ExchangeRows& rows, int rank, Index at) {
   return reinterpret_cast<Real*>(rows.table + rank * rows.row_bytes() + sizeof rows.turn)[at];
 }
 
-inline Index& turn_of(const Rows& rows, int rank) {
+inline Index& turn_of(const ExchangeRows& rows, int rank) {
   return *reinterpret_cast<Index*>(rows.table + rank * rows.row_bytes());
 }
 
 // The message goes into the first row of this GPU's table, so that one copy takes it and its turn.
 template <class Real>
-void stamp(const Rows& rows, Index at) {
+void stamp(const ExchangeRows& rows, Index at) {
   if (at == 0) turn_of(rows, 0) = rows.turn;
   if (at < rows.count) value_in<Real>(rows, 0, at) = static_cast<const Real*>(rows.message)[at];
 }
 
 // Every GPU adds in the order of the ranks, so all get the same bits.
 template <class Real>
-void add(const Rows& rows, Index at) {
+void add(const ExchangeRows& rows, Index at) {
   bool fresh = true;
   for (int rank = 0; rank < rows.size; ++rank) fresh &= turn_of(rows, rank) == rows.turn;
   if (at == 0 && !fresh) *rows.fresh = false;
@@ -350,14 +351,14 @@ void add(const Rows& rows, Index at) {
   static_cast<Real*>(rows.total)[at] = fresh ? sum : not_a_number();
 }
 
-extern "C" __global__ void stamp_row(const Rows rows) {
+extern "C" __global__ void stamp_row(const ExchangeRows rows) {
   const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
-  rows.wide ? stamp<double>(rows, at) : stamp<float>(rows, at);
+  rows.is_double ? stamp<double>(rows, at) : stamp<float>(rows, at);
 }
 
-extern "C" __global__ void add_rows(const Rows rows) {
+extern "C" __global__ void add_rows(const ExchangeRows rows) {
   const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
-  rows.wide ? add<double>(rows, at) : add<float>(rows, at);
+  rows.is_double ? add<double>(rows, at) : add<float>(rows, at);
 }
 
 }  // namespace syncnorm

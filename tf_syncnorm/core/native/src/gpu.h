@@ -23,7 +23,7 @@ constexpr int kPackBytes = 16;
 
 // A pack is one element, or neighbours that lie across several channels (vectorised NHWC), or along
 // one (vectorised NCHW).
-enum Packing { kSingle, kAcross, kAlong };
+enum Packing { kScalar, kVectorNHWC, kVectorNCHW };
 
 // Neighbouring threads must read neighbouring memory. They follow a column if it has runs of this
 // many packs, as with channels first, and otherwise a row.
@@ -32,16 +32,16 @@ constexpr int kLongRun = 8;
 // One GPU's view of a message in the exchange of gpu_exchange.cc. Its table has a row for each GPU:
 //
 //    | the turn: 8 bytes | `count` values | padding to a multiple of 8 bytes |
-struct Rows {
+struct ExchangeRows {
   int size;
-  bool wide;  // Whether the values are float64.
+  bool is_double;  // Whether the values are float64.
   Index count, turn;
   const void* message;
   char* table;
   void* total;
   bool* fresh;  // It is cleared if a row has another turn, and never set.
 
-  Index row_bytes() const { return sizeof turn + (wide ? count : divide_up(count, 2)) * 8; }
+  Index row_bytes() const { return sizeof turn + (is_double ? count : divide_up(count, 2)) * 8; }
 };
 
 }  // namespace syncnorm

@@ -27,7 +27,7 @@ constexpr unsigned kUntimed = 2;   // CU_EVENT_DISABLE_TIMING
 constexpr size_t kLeastBytes = 1 << 20;
 
 // It is never freed, because to free pinned memory waits for every GPU.
-struct Table {
+struct HostTable {
   size_t bytes;
   std::vector<void*> sent;  // For each GPU, the event that follows the copy of its row.
   char* memory = nullptr;
@@ -40,15 +40,15 @@ struct Table {
 // after that delivery thus runs after those copies, and the table is `free` again.
 //
 // When one message follows another, two tables take turns.
-struct Group {
-  std::list<Table> free, busy;
+struct TablePool {
+  std::list<HostTable> free, busy;
 };
 
 std::mutex mutex;
-std::map<std::string, Group> groups;
+std::map<std::string, TablePool> pools;
 Index turns;
 
-const char* launch_on(const char* kernel, Rows& rows, void* stream) {
+const char* launch_on(const char* kernel, ExchangeRows& rows, void* stream) {
   void* arguments[] = {&rows};
   const Index blocks = std::max(divide_up(rows.count, kThreads), 1LL);
   return launch(kernel, blocks, kThreads, arguments, stream);
@@ -58,28 +58,28 @@ void pause(void* milliseconds) {
   std::this_thread::sleep_for(std::chrono::milliseconds(reinterpret_cast<intptr_t>(milliseconds)));
 }
 
-class Message final : public GpuMessage {
+class StreamMessage final : public GpuMessage {
  public:
-  Message(const char* group, int size) : members_(size) {
+  StreamMessage(const char* group, int size) : members_(size) {
     const std::lock_guard<std::mutex> lock(mutex);
-    group_ = &groups[group], turn_ = ++turns;
-    earlier_.swap(group_->busy);
+    pool_ = &pools[group], turn_ = ++turns;
+    earlier_.swap(pool_->busy);
   }
 
-  ~Message() override {
+  ~StreamMessage() override {
     const std::lock_guard<std::mutex> lock(mutex);
-    std::list<Table>& next = delivered_ ? group_->free : group_->busy;
+    std::list<HostTable>& next = delivered_ ? pool_->free : pool_->busy;
     next.splice(next.end(), earlier_);
-    group_->busy.splice(group_->busy.end(), own_);
+    pool_->busy.splice(pool_->busy.end(), own_);
   }
 
-  const char* send(int rank, const Rows& given, void* stream, int delay_ms) override {
+  const char* send(int rank, const ExchangeRows& given, void* stream, int delay_ms) override {
     Member& member = members_[rank] = {given, stream, delay_ms, nullptr};
-    Rows& rows = member.rows;
+    ExchangeRows& rows = member.rows;
     rows.turn = turn_;
     DRIVER(cuCtxGetCurrent, &member.context);
     if (const char* error = take_table(rows)) return error;
-    Table& table = own_.front();
+    HostTable& table = own_.front();
     const size_t bytes = rows.row_bytes();
     if (!table.sent[rank]) DRIVER(cuEventCreate, &table.sent[rank], kUntimed);
     if (const char* error = launch_on("stamp_row", rows, stream)) return error;
@@ -102,35 +102,36 @@ class Message final : public GpuMessage {
 
  private:
   struct Member {
-    Rows rows;
+    ExchangeRows rows;
     void* stream;
     intptr_t delay_ms;
     void* context;
   };
 
   // The first sender chooses the table. The others may be sending at the same time.
-  const char* take_table(const Rows& rows) {
+  const char* take_table(const ExchangeRows& rows) {
     const std::lock_guard<std::mutex> lock(mutex);
     if (own_.empty()) {
-      count_ = rows.count, wide_ = rows.wide;
+      count_ = rows.count, is_double_ = rows.is_double;
       const size_t bytes = members_.size() * rows.row_bytes();
-      const auto fits = [bytes](const Table& table) { return table.bytes >= bytes; };
-      const auto found = std::find_if(group_->free.begin(), group_->free.end(), fits);
-      if (found != group_->free.end()) {
-        own_.splice(own_.end(), group_->free, found);
+      const auto fits = [bytes](const HostTable& table) { return table.bytes >= bytes; };
+      const auto found = std::find_if(pool_->free.begin(), pool_->free.end(), fits);
+      if (found != pool_->free.end()) {
+        own_.splice(own_.end(), pool_->free, found);
       } else {
         own_.push_back({std::max(2 * bytes, kLeastBytes), std::vector<void*>(members_.size())});
       }
     }
-    if (rows.count != count_ || rows.wide != wide_) return "the messages differ in length or type";
-    Table& table = own_.front();
+    if (rows.count != count_ || rows.is_double != is_double_)
+      return "the messages differ in length or type";
+    HostTable& table = own_.front();
     if (!table.memory) DRIVER(cuMemHostAlloc, &table.memory, table.bytes, kPortable);
     return nullptr;
   }
 
   const char* receive(size_t rank) {
     auto& [rows, stream, delay_ms, context] = members_[rank];
-    const Table& table = own_.front();
+    const HostTable& table = own_.front();
     DRIVER(cuCtxSetCurrent, context);
     for (size_t peer = 0; peer < members_.size(); ++peer) {
       if (peer != rank) DRIVER(cuStreamWaitEvent, stream, table.sent[peer], 0u);
@@ -141,18 +142,18 @@ class Message final : public GpuMessage {
     return launch_on("add_rows", rows, stream);
   }
 
-  Group* group_;
+  TablePool* pool_;
   Index turn_, count_ = 0;
-  bool wide_ = false, delivered_ = false;
+  bool is_double_ = false, delivered_ = false;
   std::vector<Member> members_;
-  std::list<Table> own_;      // One table, or none before the first send.
-  std::list<Table> earlier_;  // Those that were busy when this message opened.
+  std::list<HostTable> own_;      // One table, or none before the first send.
+  std::list<HostTable> earlier_;  // Those that were busy when this message opened.
 };
 
 }  // namespace
 
 EXPORT GpuMessage* syncnorm_open_message(const char* group, int size) {
-  return new Message(group, size);
+  return new StreamMessage(group, size);
 }
 
 }  // namespace syncnorm

@@ -10,7 +10,7 @@ namespace syncnorm {
 struct GpuMessage {
   // Queues the copy of a GPU's row to the host. Its context must be current. The memory of `rows`
   // must stay until `deliver` returns. A `delay` holds the GPU back before it reads the table.
-  virtual const char* send(int rank, const Rows& rows, void* stream, int delay_ms) = 0;
+  virtual const char* send(int rank, const ExchangeRows& rows, void* stream, int delay_ms) = 0;
   // Once all have sent: queues on each GPU the wait for the others, and the sum of the rows.
   virtual const char* deliver() = 0;
   virtual ~GpuMessage() = default;

@@ -93,7 +93,7 @@ class Kernel : public tf::AsyncOpKernel {
 
   void ComputeAsync(tf::OpKernelContext* c, DoneCallback done) override {
     Arrival own = {{}, c, tf::CancellationManager::kInvalidToken, std::move(done)};
-    Rows rows = {};
+    ExchangeRows rows = {};
     OP_REQUIRES_OK_ASYNC(c, allocate(c, rows, own.table), own.done);
     const Key key(c->step_id(), c->frame_iter().frame_id, c->frame_iter().iter_id, key_);
     std::shared_ptr<Meeting> meeting;
@@ -140,9 +140,9 @@ class Kernel : public tf::AsyncOpKernel {
     return failure(meeting->ranks.insert(rank_).second ? nullptr : "a GPU sent one message twice");
   }
 
-  absl::Status allocate(tf::OpKernelContext* c, Rows& rows, tf::Tensor& table) const {
+  absl::Status allocate(tf::OpKernelContext* c, ExchangeRows& rows, tf::Tensor& table) const {
     const tf::Tensor& message = c->input(0);
-    rows.size = size_, rows.wide = message.dtype() == tf::DT_DOUBLE;
+    rows.size = size_, rows.is_double = message.dtype() == tf::DT_DOUBLE;
     rows.count = message.NumElements(), rows.message = message.data();
 
     tf::core::RefCountPtr<tf::Var> fresh;

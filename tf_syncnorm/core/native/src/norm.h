@@ -11,7 +11,7 @@ enum Type { kFloat32, kFloat16, kBfloat16 };
 enum Activation { kLinear, kRectifier, kSwish };
 
 // The places in a header, as in headers.py.
-constexpr int kCall = 11, kSample = 12, kOffer = 17, kHeader = 23;
+constexpr int kCallField = 11, kChecksumField = 12, kOfferField = 17, kHeaderSize = 23;
 
 // A tensor of the shape (segments, outer, channels, inner), and those that go with it.
 struct Map {
@@ -29,7 +29,7 @@ struct Map {
 struct Norm {
   Type type;
   Index segments, channels;
-  Index group;  // The channels that share their statistics.
+  Index group_size;  // The channels that share their statistics.
   float epsilon;
   Activation activation;
   float leak, cap;  // A rectifier's slope below zero, and its largest value.
@@ -40,7 +40,7 @@ struct Norm {
   // follows those of `start` other channels.
   bool shared, sealed;
   Index table_rows, own_row, start;
-  int header[kSample];
+  int header[kChecksumField];
   void* message;
   const void *total, *sent;
   const double* forward_total;
@@ -50,7 +50,7 @@ struct Norm {
   const float *rate, *moving[2];
   float* moved[2];
 
-  void* partials;  // (segments, channels, chunks) of Spread or of Slopes.
+  void* partials;  // (segments, channels, chunks) of ShiftedSums or of GradientSums.
   Index chunks;
 };
 
@@ -135,39 +135,39 @@ struct Bfloat16 {
 // The count of some values, and the sums of their distances from a pivot and of the squares of
 // those. The sums lose no digits as long as the pivot lies near the mean.
 template <class Real>
-struct Spread {
-  Real count, pivot, first, second;
+struct ShiftedSums {
+  Real count, pivot, sum, sum_squares;
 
   void include(Real value) {
     const Real distance = value - pivot;
-    count += 1, first += distance, second += distance * distance;
+    count += 1, sum += distance, sum_squares += distance * distance;
   }
-  void include_if(bool counts, Real value) {
-    pivot = counts && count == 0 ? value : pivot;
-    const Real distance = counts ? value - pivot : 0;
-    count += counts ? Real(1) : Real(0), first += distance, second += distance * distance;
+  void include_if(bool unmasked, Real value) {
+    pivot = unmasked && count == 0 ? value : pivot;
+    const Real distance = unmasked ? value - pivot : 0;
+    count += unmasked ? Real(1) : Real(0), sum += distance, sum_squares += distance * distance;
   }
   void move_to(Real next) {
-    const Real step = count == 0 ? 0 : next - pivot, rest = first - count * step;
-    second -= step * (first + rest), first = rest, pivot = next;
+    const Real step = count == 0 ? 0 : next - pivot, rest = sum - count * step;
+    sum_squares -= step * (sum + rest), sum = rest, pivot = next;
   }
-  void recentre() { move_to(pivot + rough_quotient(first, count < 1 ? 1 : count)); }
-  void add(Spread other) {
+  void recentre() { move_to(pivot + rough_quotient(sum, count < 1 ? 1 : count)); }
+  void add(ShiftedSums other) {
     pivot = count == 0 ? other.pivot : pivot;
     other.move_to(pivot);
-    count += other.count, first += other.first, second += other.second;
+    count += other.count, sum += other.sum, sum_squares += other.sum_squares;
     if constexpr (sizeof(Real) == sizeof(float)) recentre();
   }
-  Spread<double> widened() const { return {count, pivot, first, second}; }
+  ShiftedSums<double> widened() const { return {count, pivot, sum, sum_squares}; }
 };
 
 // The sums of dy and of dy * (x - mean).
 template <class Real>
-struct Slopes {
-  Real dy, dy_centred;
+struct GradientSums {
+  Real sum_dy, sum_dy_centred;
 
-  void add(Slopes other) { dy += other.dy, dy_centred += other.dy_centred; }
-  Slopes<double> widened() const { return {dy, dy_centred}; }
+  void add(GradientSums other) { sum_dy += other.sum_dy, sum_dy_centred += other.sum_dy_centred; }
+  GradientSums<double> widened() const { return {sum_dy, sum_dy_centred}; }
 };
 
 // The true mean is `mean + residual`.
@@ -189,16 +189,17 @@ inline float activate(const Norm& norm, Activation kind, float z) {
 }
 
 // dy, taken back through the activation of z. Masked padding may hold NaN, which must not spread.
-inline float before_activation(const Norm& norm, Activation kind, float dy, float z, bool counts) {
-  z = counts || is_finite(z) ? z : 0;
+inline float activation_gradient(const Norm& norm, Activation kind, float dy, float z,
+                                 bool unmasked) {
+  z = unmasked || is_finite(z) ? z : 0;
   const bool below_cap = z < norm.cap || !is_finite(norm.cap);
   if (kind != kSwish) return dy * (z > 0 ? (below_cap ? 1 : 0) : norm.leak);
   const float sigmoid = rough_quotient(1, 1 + exponential(-z));
   return dy * sigmoid * (1 + z * (1 - sigmoid));
 }
 
-inline float centred(float x, float mean, bool counts) {
-  return counts || is_finite(x) ? x - mean : 0;
+inline float centred(float x, float mean, bool unmasked) {
+  return unmasked || is_finite(x) ? x - mean : 0;
 }
 
 }  // namespace syncnorm

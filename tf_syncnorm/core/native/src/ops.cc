@@ -17,13 +17,13 @@
 #include "exchange_ops.h"
 #endif
 
-constexpr int kSlots = 4096;
+constexpr int kWatchdogSlots = 4096;
 
 // Python sets the kernels, for a CPU and for a GPU. Its watchdog reads the flags: slot 0 is set
 // whenever a message moves, and a message's own slot for as long as it waits.
 extern "C" {
-__attribute__((visibility("default"))) syncnorm::Run* syncnorm_kernels[2];
-__attribute__((visibility("default"))) std::atomic<bool> syncnorm_waiting[kSlots];
+__attribute__((visibility("default"))) syncnorm::RunStep* syncnorm_kernels[2];
+__attribute__((visibility("default"))) std::atomic<bool> syncnorm_waiting[kWatchdogSlots];
 }
 
 EXPORT bool syncnorm_has_avx2() {
@@ -48,7 +48,7 @@ struct Range {
   explicit operator bool() const { return stop > start; }
 };
 
-struct Settings {
+struct OpSettings {
   bool gpu, shared;
   int first_axis, last_axis;  // Of the channels.
   int64_t groups, start;
@@ -67,7 +67,7 @@ Status check(bool holds, const char* what) {
 // One run of one op.
 class Call final : public Host {
  public:
-  Call(Step step, const Settings& settings, tf::OpKernelContext* context)
+  Call(Step step, const OpSettings& settings, tf::OpKernelContext* context)
       : step_(step), s_(settings), c_(context), maps_(settings.x.size(), Map{}) {}
 
   Status run() {
@@ -75,8 +75,8 @@ class Call final : public Host {
     for (int i = 0; i < s_.x.size(); ++i) TF_RETURN_IF_ERROR(read_map(i));
     TF_RETURN_IF_ERROR(read_vectors());
     TF_RETURN_IF_ERROR(s_.message ? make_message() : read_total());
-    for (int i = 0; i < s_.moving.size(); ++i) TF_RETURN_IF_ERROR(open_moving(i));
-    Run* kernels = syncnorm_kernels[s_.gpu];
+    for (int i = 0; i < s_.moving.size(); ++i) TF_RETURN_IF_ERROR(prepare_moving(i));
+    RunStep* kernels = syncnorm_kernels[s_.gpu];
     const char* error = "they are not loaded for this device";
     if (kernels) error = kernels(step_, norm_, maps_.data(), maps_.size(), *this);
     TF_RETURN_IF_ERROR(allocated_);
@@ -93,7 +93,7 @@ class Call final : public Host {
     return allocated_.ok() ? scratch_.data() : nullptr;
   }
 
-  void share(Index tasks, Index cost, void (*work)(void*, Index), void* state) override {
+  void parallel_for(Index tasks, Index cost, void (*work)(void*, Index), void* state) override {
     const auto* threads = c_->device()->tensorflow_cpu_worker_threads();
     // To wake a thread costs about as much as the work on this many elements.
     constexpr Index kWorthAThread = 40000;
@@ -101,7 +101,8 @@ class Call final : public Host {
         least<Index>(least<Index>(threads->num_threads, tasks), 1 + tasks * cost / kWorthAThread);
     // A step that applies starts on the data that the step before it has read last.
     const bool backwards = step_ == kApply || step_ == kBackwardApply;
-    if (size > 1) return Team::share({tasks, backwards, work, state}, size, *threads->workers);
+    if (size > 1)
+      return Team::parallel_for({tasks, backwards, work, state}, size, *threads->workers);
     for (Index task = 0; task < tasks; ++task) work(state, backwards ? tasks - 1 - task : task);
   }
 
@@ -125,7 +126,7 @@ class Call final : public Host {
     norm_.channels = product(x, s_.first_axis, s_.last_axis + 1);
     const bool divides = !s_.groups || (norm_.channels % s_.groups == 0 && !s_.shared);
     TF_RETURN_IF_ERROR(check(norm_.channels && divides, "the groups do not fit the channels."));
-    norm_.group = s_.groups ? norm_.channels / s_.groups : 1;
+    norm_.group_size = s_.groups ? norm_.channels / s_.groups : 1;
     norm_.epsilon = s_.epsilon, norm_.leak = s_.leak, norm_.cap = s_.cap;
     norm_.activation = Activation(s_.activation);
     norm_.shared = s_.shared, norm_.start = s_.start, norm_.table_rows = 1;
@@ -137,10 +138,10 @@ class Call final : public Host {
     }
     if (s_.header) {
       const auto header = input(s_.header).flat<int32_t>();
-      TF_RETURN_IF_ERROR(check(header.size() == kSample + 1 && s_.shared, "a bad header."));
-      for (int i = 0; i < kSample; ++i) norm_.header[i] = header(i);
+      TF_RETURN_IF_ERROR(check(header.size() == kChecksumField + 1 && s_.shared, "a bad header."));
+      for (int i = 0; i < kChecksumField; ++i) norm_.header[i] = header(i);
       norm_.sealed = true;
-      syncnorm_waiting[unsigned(header(kSample)) % kSlots] = bool(s_.message);
+      syncnorm_waiting[unsigned(header(kChecksumField)) % kWatchdogSlots] = bool(s_.message);
       syncnorm_waiting[0] = true;
     }
     return Status();
@@ -228,7 +229,8 @@ class Call final : public Host {
   int parts() const { return step_ >= kBackwardSums ? 2 : s_.shared ? 3 : 4; }
 
   Index message_size(Index channels) const {
-    return (norm_.sealed ? kHeader : 0) + parts() * norm_.table_rows * norm_.segments * channels;
+    return (norm_.sealed ? kHeaderSize : 0) +
+           parts() * norm_.table_rows * norm_.segments * channels;
   }
 
   Status check_precision(tf::DataType type) const {
@@ -240,7 +242,7 @@ class Call final : public Host {
     if (s_.forward_total) {
       norm_.forward_total = static_cast<const double*>(input(s_.forward_total).data());
       norm_.forward_size = input(s_.forward_total).NumElements();
-      TF_RETURN_IF_ERROR(check(norm_.forward_size > kHeader, "a message is too short."));
+      TF_RETURN_IF_ERROR(check(norm_.forward_size > kHeaderSize, "a message is too short."));
     }
     const tf::TensorShape flat({int64_t(message_size(norm_.channels))});
     return make(s_.message.start, s_.shared ? flat : stack_shape(parts()), norm_.message);
@@ -258,7 +260,7 @@ class Call final : public Host {
   }
 
   // The new values go where the old ones are, unless somebody still reads those.
-  Status open_moving(int i) {
+  Status prepare_moving(int i) {
     const tf::ResourceHandle& handle = input(s_.moving, i).flat<tf::ResourceHandle>()(0);
     TF_RETURN_IF_ERROR(tf::LookupResource(c_, handle, &variables_[i]));
     tf::mutex_lock lock(*variables_[i]->mu());
@@ -278,7 +280,7 @@ class Call final : public Host {
   }
 
   const Step step_;
-  const Settings& s_;
+  const OpSettings& s_;
   tf::OpKernelContext* const c_;
   Norm norm_ = {};
   std::vector<Map> maps_;
@@ -306,11 +308,12 @@ class Kernel : public tf::OpKernel {
   void Compute(tf::OpKernelContext* c) override { OP_REQUIRES_OK(c, Call(step, s_, c).run()); }
 
   // TensorFlow hands an "expensive" op to another thread whenever a cheap one is ready too. That
-  // thread must wake, and lacks the map in its cache. A large map gets its threads from `share`.
+  // thread must wake, and lacks the map in its cache. A large map gets its threads from
+  // `parallel_for`.
   bool IsExpensive() override { return false; }
 
  private:
-  Settings s_;
+  OpSettings s_;
 };
 
 // Grappler needs the shapes of the maps and weights. Python states those of the rest.
