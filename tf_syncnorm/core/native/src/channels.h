@@ -1,11 +1,27 @@
-// The work on the short vectors: messages and their headers, coefficients and moving statistics.
-// It follows messages.py and headers.py, whose ordinary ops send the same messages.
+// The work that is done once for each channel: to write and read messages, to turn statistics into
+// coefficients, and to move the moving statistics. Like norm.h, it is compiled for the host and, as
+// part of gpu.cu, for the device.
+//
+// A message must be the same as core/messages.py and core/headers.py make with ordinary ops, since
+// one replica may run those while another runs these. Between replicas, it is
+//
+//   | header, if `sealed` | the first layer's table | the next layer's, if they share a message |
+//   ...
+//
+// A table has the shape (parts, table_rows, channels). Forward, its parts are the count, Σx and Σx²
+// in float64. Backward, they are the gradients of the mean and of the variance, in float32. If the
+// statistics are not `shared`, the forward parts are the four fields of `Moments`.
+//
+// Throughout, `at` is the index of a channel of a segment: segment * channels + channel.
 #pragma once
 
 #include "norm.h"
 
 namespace syncnorm {
 
+// Python gives the fields that it knows. A backward message takes its call and its checksum from
+// the forward total, as `_forward_fields` in headers.py does: 16 evenly spaced values make the
+// checksum, and 1024 is `BASE`.
 template <class Real>
 void write_header(const Norm& norm) {
   Real* header = static_cast<Real*>(norm.message);
@@ -20,7 +36,9 @@ void write_header(const Norm& norm) {
   header[kChecksumField] = checksum < 1e30 ? checksum : 0;
 }
 
-// Whether all messages in the total had the header of ours.
+// Whether the total's header is ours times the number of senders, as it is if all sent the same.
+// This is `unseal` of headers.py, which explains the rule. Bit i of `differ` says that value i is
+// off, and fingerprint n has the values 1 + 2n and 2 + 2n.
 template <class Real>
 bool headers_match(const Norm& norm, bool backward) {
   if (!norm.sealed) return true;
@@ -36,7 +54,8 @@ bool headers_match(const Norm& norm, bool backward) {
   return senders >= 1 && layer && (call || !backward);
 }
 
-// `at` is a segment's channel. Other groups' rows get zeros.
+// Writes one channel of each part. The rows of the other groups of replicas get zeros, so that the
+// all-reduce adds each group's values apart from the rest.
 template <class Real, int Parts>
 void write_message(const Norm& norm, Index at, const Real (&values)[Parts]) {
   Real* table = static_cast<Real*>(norm.message) + (norm.sealed ? kHeaderSize : 0);
@@ -55,7 +74,7 @@ Real read_total(const Norm& norm, int part, Index row, Index at) {
   return static_cast<const Real*>(norm.total)[first + within];
 }
 
-// `first` and `second` are sums about `pivot`.
+// `sum` and `sum_squares` are taken about `pivot`. No elements give zeros, and not 0 / 0.
 inline Moments to_moments(double count, double pivot, double sum, double sum_squares) {
   const double per_element = 1 / (count == 0 ? 1 : count), offset = sum * per_element;
   const double variance = sum_squares * per_element - offset * offset;
@@ -68,6 +87,8 @@ inline Moments read_moments(const Norm& norm, const float* stack, Index at) {
   return {stack[at], stack[size + at], stack[2 * size + at], stack[3 * size + at]};
 }
 
+// The statistics of one group of replicas. If the headers differ, the total mixes the statistics of
+// different layers, so it is turned into NaN, which cannot pass for a result.
 inline Moments received_moments(const Norm& norm, Index row, Index at) {
   if (!norm.shared) return read_moments(norm, static_cast<const float*>(norm.total), at);
   const auto sum = [&](int part) { return read_total<double, 3>(norm, part, row, at); };
@@ -75,12 +96,15 @@ inline Moments received_moments(const Norm& norm, Index row, Index at) {
                     sum(2));
 }
 
-// A variance that has overflowed gives NaN, where 0 would pass for a result.
+// 1 / sqrt(variance + epsilon). If the variance has overflowed, the formula gives 0, and every
+// output would be beta with no sign of a fault. So that case gives NaN.
 inline float inverse_deviation(const Norm& norm, float variance) {
   return is_finite(variance) ? 1 / square_root(variance + norm.epsilon) : not_a_number();
 }
 
-// They follow the groups' average, and skip a step that is empty or not finite.
+// The moving statistics must stay the same on all replicas, so they move towards the average of all
+// groups, weighted by count. A batch that is empty or not finite leaves them alone, since one NaN
+// would stay in them for ever.
 inline void move_statistics(const Norm& norm, Index at) {
   double count = 0, sums[2] = {0, 0};
   for (Index row = 0; row < norm.table_rows; ++row) {
@@ -96,8 +120,12 @@ inline void move_statistics(const Norm& norm, Index at) {
   for (int i = 0; i < 2; ++i) norm.moved[i][at] = usable ? moved[i] : old[i];
 }
 
-// The one caller that `writes_outputs` a segment's channel also writes the step's short outputs for
-// it.
+// The coefficients of one channel, for a step that reads whole maps.
+//
+// Every chunk computes them for itself, which spares a launch or a barrier. But the step's short
+// outputs (the moments, the moving statistics, `matched`) must be written once: the moving
+// statistics may be updated in place, so a second writer would move them twice. Only the first
+// chunk therefore passes `writes_outputs`.
 inline Coefficients coefficients(Step step, const Norm& norm, Index segment, Index channel,
                                  bool writes_outputs) {
   const Index at = segment * norm.channels + channel, size = norm.segments * norm.channels;
@@ -123,10 +151,15 @@ inline Coefficients coefficients(Step step, const Norm& norm, Index segment, Ind
   return found;
 }
 
-// The two functions below add up the partial sums, always in one order. A `Reducer` has `size`
-// threads, of which the caller is number `rank`, and `total` adds a value over them.
+// A step that sums ends with a *finishing* stage, which adds the partial sums of all chunks and
+// writes the message. It adds in a fixed order, so every run gives the same bits.
+//
+// A `Reducer` stands for the threads that do this together: one thread on a CPU, and a block on a
+// GPU. There are `size` of them, the caller is number `rank`, and `total` adds a value over all.
 
-// A unit is a segment's group of channels.
+// The stage is divided into independent *units*. A unit is a set of channels with common
+// statistics: one channel in batch norm, and one group of one sample in group norm. Backward, unit
+// n also adds up dgamma and dbeta of channel n, so there are at least as many units as channels.
 inline Index finishing_units(Step step, const Norm& norm) {
   const Index groups = norm.segments * norm.channels / norm.group_size;
   return step == kBackwardSums && groups < norm.channels ? norm.channels : groups;
@@ -141,6 +174,7 @@ void finish_statistics(const Norm& norm, Index unit, Reducer threads) {
   all = threads.total(all);
   const Moments own = to_moments(all.count, all.pivot, all.sum, all.sum_squares);
   const float stack[] = {own.count, own.mean, own.residual, own.variance};
+  // Replicas have different pivots, so a message holds sums about 0. float64 can afford that.
   all.move_to(0);
   const double sums[] = {all.count, all.sum, all.sum_squares};
   for (Index at = unit * norm.group_size + threads.rank; at < (unit + 1) * norm.group_size;
@@ -150,6 +184,7 @@ void finish_statistics(const Norm& norm, Index unit, Reducer threads) {
   if (norm.sealed && unit == 0 && threads.rank == 0) write_header<double>(norm);
 }
 
+// The gradients of a channel's mean, variance, gamma and beta. docs/method.md derives them.
 struct Gradients {
   double mean, variance, gamma, beta;
 
@@ -158,7 +193,8 @@ struct Gradients {
   }
 };
 
-// What one chunk of a segment's channel adds to them.
+// One chunk's share in those. The moments are an output of the forward pass, and so may have a
+// gradient of their own, `dmoments`. Chunk 0 alone adds it, so that it counts once.
 inline Gradients gradients(const Norm& norm, Index at, Index chunk) {
   const auto sums =
       static_cast<const GradientSums<double>*>(norm.partials)[at * norm.chunks + chunk];
@@ -174,7 +210,8 @@ inline Gradients gradients(const Norm& norm, Index at, Index chunk) {
   return found;
 }
 
-// Unit n gives the message of group n, and the gradients of the weights of channel n.
+// Unit n has two jobs. It adds over the channels of group n, for the message; and over the segments
+// of channel n, for dgamma and dbeta. In batch norm the two sums are the same one.
 template <class Reducer>
 void finish_backward_sums(const Norm& norm, Index unit, Reducer threads) {
   const auto total = [&](Index first, Index count, Index stride) {

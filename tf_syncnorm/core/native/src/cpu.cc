@@ -1,6 +1,27 @@
-// The four steps on a CPU. A task walks its part of a map in strips of neighbouring elements, and
-// keeps sums and coefficients for each place in a strip, its lane. The compiler vectorises over
-// the lanes. How a map is cut depends on its shape alone, so no result depends on the threads.
+// The four steps on a CPU. norm.h explains the steps and their arguments.
+//
+// See a segment of a map as a table, with a column for each channel and a row for each position
+// (outer, inner). It is cut into *tiles* of columns and *chunks* of rows, and each pair of a tile
+// and a chunk is a task for one thread:
+//
+//               tile 0     tile 1
+//             +----------+----------+     A tile has `width` channels, and a chunk `rows` rows.
+//    chunk 0  |  task 0  |  task 1  |
+//             +----------+----------+     A step that sums leaves a partial sum for each chunk
+//    chunk 1  |  task 2  |  task 3  |     of each channel, and `finish` adds those up.
+//             +----------+----------+
+//
+// A task walks through its part in *strips*, which are elements that lie side by side in memory.
+// The loop over a strip is the one that the compiler vectorises, so an index into a strip is called
+// a *lane*, as in SIMD. Each lane has its own sums and coefficients. With channels a, b and c, a
+// strip is:
+//
+//    channels last    | a b c |          one row of the tile,
+//                     | a b c a b c |    or several rows, if the channels are too few to fill
+//                     vectors
+//    channels first   | a a a a a a |    part of one channel, since a tile is then one channel wide
+//
+// The tiling depends on the shape alone, so no result depends on the number of threads.
 #include <sys/mman.h>
 
 #include <cstdint>
@@ -13,23 +34,34 @@
 #include "channels.h"
 #include "host.h"
 
+// A loop whose iterations are independent, which the compiler must vectorise.
 #define EACH(i, size) _Pragma("omp simd") for (int i = 0; i < (size); ++i)
 
 namespace syncnorm {
 namespace {
 
-constexpr int kLanes = 512;              // With channels last, the lanes run over the channels.
-constexpr int kChannelsFirstLanes = 64;  // Otherwise all lanes belong to one.
-constexpr int kStripsPerFlush = 256;     // The strips that are added in float32.
+// The most lanes in a strip. An array of them is 2 kB, so the dozen that a step uses fit in a
+// core's first cache of 32 kB.
+constexpr int kLanes = 512;
+// With channels first, all lanes belong to one channel and must be merged at the end, so there are
+// only enough to fill a few vectors.
+constexpr int kChannelsFirstLanes = 64;
+// The rounding error of a running sum grows with its length. So a lane adds this many values in
+// float32, which is fast, and its sum is then *flushed* into a float64 total.
+constexpr int kStripsPerFlush = 256;
 
-// The odd size keeps several of these from competing for the same sets of the cache.
+// One value for each lane. A loop reads several of these at the same index. If they lay exactly 2
+// kB apart, those reads would fall into the same few sets of the cache and evict each other. So
+// each is longer by one cache line: 512 + 16 = 528 floats.
 struct alignas(64) Lanes {
   float values[kLanes + 16];
   operator float*() { return values; }
 };
 
-// The work on a channel asks many questions whose answers are the same for all channels. In each
-// branch here the compiler knows the answers, so `work` is compiled to straight, vectorised code.
+// Calls `work(norm)`. The functions of channels.h branch on settings, such as whether there is a
+// gamma, and those branches keep a loop over the channels from being vectorised. So for the usual
+// settings, `work` is inlined with a copy of `norm` in which they are constants. The compiler then
+// drops the branches.
 template <class Work>
 inline void specialise(const Norm& norm, Work work) {
   if (norm.sealed || norm.table_rows != 1 || !norm.gamma || !norm.beta) return work(norm);
@@ -44,11 +76,13 @@ inline void specialise(const Norm& norm, Work work) {
   norm.rate ? with(false, true) : with(false, false);
 }
 
+// `at` is the index of its first element in the map, and `mask_at` that in the mask.
 struct Strip {
   Index at, mask_at;
   int size;
 };
 
+// One tile by one chunk of one segment.
 class Task {
  public:
   Task(const Norm& norm, const Map& map, Index number)
@@ -63,11 +97,13 @@ class Task {
                               : least<Index>(kChannelsFirstLanes, map.inner)) {}
 
   void statistics() {
+    // The lanes' ShiftedSums, with an array for each field, as vector instructions need them.
     Lanes count, pivot, sum, sum_squares, buffer, flags;
     const auto lane = [&](int i) {
       return ShiftedSums<float>{count[i], pivot[i], sum[i], sum_squares[i]};
     };
-    // A struct that is declared in the loop itself would keep it from being vectorised.
+    // Applies `how` to the sums of lane i. This is a function, because the compiler does not
+    // vectorise a loop in whose own body a struct is declared.
     const auto change = [&](int i, auto how) {
       ShiftedSums<float> own = lane(i);
       how(own, i);
@@ -75,6 +111,9 @@ class Task {
       sum_squares[i] = own.sum_squares;
     };
     const auto change_all = [&](int size, auto how) { EACH(i, size) change(i, how); };
+    // Once every lane has a pivot, a whole unmasked strip takes a short path, which updates only
+    // the two sums. `uncounted` is the number of such strips that `settle` has yet to add to the
+    // counts.
     int strips = 0, uncounted = 0;
     bool pivoted = false;
     const auto settle = [&] {
@@ -102,7 +141,8 @@ class Task {
                        [=](auto& own, int i) { own.include_if(unmasked[i] != 0, x[i]); });
             pivoted |= whole;
           }
-          // The first pivot may be an outlier.
+          // The first pivot is just the first value, and may be an outlier. So it moves to the mean
+          // early, and then often enough to follow a drift.
           if (++strips == 4 || strips % 16 == 0) {
             settle();
             change_all(lanes_, [](auto& own, int) { own.recentre(); });
@@ -114,7 +154,9 @@ class Task {
         });
   }
 
-  // One loop does all of a step's work on a strip, so that its tensors stream from memory together.
+  // The three steps other than the statistics. Memory limits their speed, so one loop does all the
+  // work on a strip, and each tensor is read once. The activation, and whether there is a shortcut
+  // (`added`) or a mask, are template arguments, so that the loop has no branches.
   template <Activation kind, bool added, bool masked>
   void run(Step step) {
     load_coefficients(step);
@@ -127,7 +169,8 @@ class Task {
       unmasked = masked ? load_mask(strip, buffers[3]) : nullptr;
     };
     const auto kept = [&](int i) { return !masked || unmasked[i] != 0; };
-    // What the activation gets, and its gradient.
+    // The activation's input, and its gradient. The backward steps compute z again from x, so the
+    // tape need not keep it.
     const auto z = [&](int i) {
       const float normal = (x[i] - mean_[i]) * scale_[i] + shift_[i];
       return added ? normal + shortcut[i] : normal;
@@ -179,12 +222,16 @@ class Task {
   }
 
  private:
-  // With few channels, several rows make one strip, if there are enough to repay its lanes.
+  // With channels last, how many rows make one strip. A row of few channels is too short for a
+  // vectorised loop, so several are joined. Each lane must be set up and merged, which pays only if
+  // it gets about 64 values. Rows can be joined only if the tile spans them whole, and no mask
+  // gives each row a flag of its own.
   int folded_rows() const {
     if (map_.tiles > 1 || map_.mask) return 1;
     return least<Index>(divide_up(kLanes / 2, width_), 1 + map_.rows / 64);
   }
 
+  // Calls `visit` on each strip of this task, in the order of memory.
   template <class Visit>
   void walk(Visit visit) {
     const Index inner = map_.inner, first = segment_ * map_.outer * inner;
@@ -201,8 +248,8 @@ class Task {
     }
   }
 
-  // A run starts with `clear`, and ends with each lane's `result` joining its channel's partial
-  // sum.
+  // Sums over this task, and writes the partial sum of each of its channels. `clear` resets the
+  // lanes, `visit` adds a strip to them, and `result(i)` gives lane i in float64 for a flush.
   template <class Partial, class Clear, class Visit, class Result>
   void accumulate(Clear clear, Visit visit, Result result) {
     Partial totals[kLanes];
@@ -226,6 +273,7 @@ class Task {
     }
   }
 
+  // Fills each lane with the coefficients of its channel.
   __attribute__((flatten, noinline)) void load_coefficients(Step step) {
     // The loop is vectorised only if it is inlined with `step` and `writes_outputs` as constants.
     const auto each_channel = [&](Step step, bool writes_outputs) {
@@ -262,7 +310,7 @@ class Task {
     return buffer;
   }
 
-  // Half precision passes through `buffer`, and float32 is used where it lies.
+  // A strip as float32. Half precision is widened into `buffer`, and float32 is read where it lies.
   const float* load(const void* tensor, Strip strip, float* buffer) const {
     if (norm_.type == kFloat32) return static_cast<const float*>(tensor) + strip.at;
     const auto* bits = static_cast<const unsigned short*>(tensor) + strip.at;
@@ -281,6 +329,8 @@ class Task {
     return buffer;
   }
 
+  // Where a step writes a strip as float32: into the tensor itself, or into `buffer`, from which
+  // `store` then narrows it to half precision.
   float* target(void* tensor, Strip strip, float* buffer) const {
     return norm_.type == kFloat32 ? static_cast<float*>(tensor) + strip.at : buffer;
   }
@@ -305,7 +355,9 @@ class Task {
     }
   }
 
-  const Norm norm_;  // Copies, which the compiler knows that no store can change.
+  // These are copies. Were they references, the compiler would have to assume that a store to an
+  // output may change them, and would read them again in every iteration.
+  const Norm norm_;
   const Map map_;
   const bool channels_last_;
   const Index chunk_, segment_, channel_;
@@ -313,6 +365,7 @@ class Task {
   Lanes mean_, scale_, shift_, slope_, offset_;
 };
 
+// The `Reducer` of channels.h for a thread that finishes a unit alone.
 struct OneThread {
   static constexpr int rank = 0, size = 1;
   template <class T>
@@ -321,23 +374,27 @@ struct OneThread {
   }
 };
 
-// A row is one place (outer, inner), in all channels.
+// Sets the tiles and chunks of the diagram at the top.
 void choose_tiling(const Norm& norm, Map& map) {
   const Index rows = map.outer * map.inner;
-  // A batch norm's map with few rows would otherwise be one task, and so work for one thread.
+  // A batch norm's map with few rows has only one chunk, so narrower tiles are the only way to give
+  // work to more threads.
   const int lanes = norm.segments == 1 && rows < kStripsPerFlush ? kLanes / 2 : kLanes;
   map.tiles = divide_up(norm.channels, map.inner == 1 ? lanes : 1);
+  // The tiles are equally wide, in whole vectors of 8 floats.
   map.width = least(norm.channels, divide_up(divide_up(norm.channels, map.tiles), 8) * 8);
   if (map.inner != 1) map.width = 1;
   map.tiles = divide_up(norm.channels, map.width);
+  // Each chunk has partial sums to write and add up, so it should have about a flush's worth of
+  // strips. And about 64 tasks in all keep a machine's threads evenly busy.
   const Index most_chunks =
       1 + rows / (map.inner == 1 ? kStripsPerFlush : kStripsPerFlush * kChannelsFirstLanes);
   map.chunks = least(most_chunks, divide_up(64, map.tiles * (norm.segments ? norm.segments : 1)));
   map.rows = divide_up(rows, map.chunks);
 }
 
-// A large output is fresh from the system, and to fault it in by small pages takes longer than to
-// compute it.
+// A large output is usually fresh from the system, so the first write to each page of 4 kB faults.
+// Those faults take longer than the arithmetic. With pages of 2 MB there are 512 times fewer.
 void ask_for_huge_pages([[maybe_unused]] void* tensor, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kPage = 2 << 20;
@@ -357,7 +414,8 @@ __attribute__((flatten)) void finish(Step step, const Norm& norm, Index first, I
       for (Index unit = first; unit < end; ++unit) finish_backward_sums(known, unit, OneThread{});
     }
   };
-  // A small map is one chunk. To know that spares each channel two divisions and several loops.
+  // A small map is one chunk, and there this stage is a large share of the step. As in
+  // `specialise`, constants let the compiler drop two divisions and several loops for each channel.
   if (norm.chunks != 1 || norm.table_rows != 1) return each_unit(norm);
   Norm known = norm;
   known.chunks = known.table_rows = 1, known.own_row = 0;
@@ -366,8 +424,9 @@ __attribute__((flatten)) void finish(Step step, const Norm& norm, Index first, I
   each_unit(known);
 }
 
-// Each channel would check the header of the total for itself, as on a GPU. If the header is right,
-// they are shown the total without it.
+// `coefficients` checks the total's header for each channel, which suits a GPU, where each has a
+// thread. A CPU checks it once, here. If it is right, `norm` is changed to describe a message with
+// no header. If not, `norm` stays, and each channel finds the fault and gives NaN.
 void check_header_once(Step step, Norm& norm) {
   const bool backward = step == kBackwardApply;
   if (!(backward ? headers_match<float>(norm, true) : headers_match<double>(norm, false))) return;
@@ -397,6 +456,7 @@ EXPORT const char* syncnorm_run(Step step, Norm& norm, Map* maps, int count, Hos
       ask_for_huge_pages(output, elements * (norm.type == kFloat32 ? 4 : 2));
     }
     const Index tasks = norm.segments * map->chunks * map->tiles;
+    // Setting a task up costs about as much as 32 rows.
     parallel_for(host, tasks, (map->rows + 32) * map->width, [&](Index number) {
       Task task(norm, *map, number);
       if (step == kStatistics) return task.statistics();

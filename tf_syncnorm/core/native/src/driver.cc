@@ -21,6 +21,7 @@ struct Module {
   std::unordered_map<std::string, void*> kernels;
 };
 
+// Each GPU's ops launch from threads of their own, so this guards both maps.
 std::mutex mutex;
 std::map<int, std::string> images;  // By compute capability.
 std::map<void*, Module> modules;    // By context.
@@ -42,7 +43,8 @@ const char* load(Module& module) {
   return nullptr;
 }
 
-// TensorFlow has made the context of the op's device the current one.
+// A module belongs to one context, so each GPU loads its own at its first launch. TensorFlow has
+// made the context of the op's device the current one.
 const char* find(const std::string& name, void*& kernel) {
   void* context;
   DRIVER(cuCtxGetCurrent, &context);
@@ -84,7 +86,7 @@ const char* launch(const std::string& name, unsigned blocks, unsigned threads, v
 
 const char* count_multiprocessors(int& count) { return read_attribute(kMultiprocessors, count); }
 
-// Takes what NVRTC made of gpu.cu.
+// library.py calls this with what NVRTC has made of gpu.cu, for a compute capability such as 90.
 EXPORT void syncnorm_add_image(int capability, const char* image, Index size) {
   const std::lock_guard<std::mutex> lock(mutex);
   images[capability].assign(image, size);

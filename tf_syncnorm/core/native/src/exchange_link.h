@@ -1,12 +1,20 @@
-// One replica's link to the others on its machine: how they come to agree on a table, and how a
-// message waits there.
+// One replica's link to the others on its machine: how they come to agree on a table
+// (exchange_table.h), and how a message waits there.
 //
-// They agree through the job's own all-reduce, in fields of the headers of their first two messages
-// (`Offer`). So the agreement needs no message of its own, and a process that cannot take part, or
-// has not even loaded this library, declines simply by leaving zeros there.
+// If one replica sent through the table while another used the job's all-reduce, each would wait
+// for ever. So all must switch over at the same message. They agree through the all-reduce itself,
+// whose total all of them see, in spare fields of the headers of their first two messages
+// (`Offer`):
 //
 //   message 1   The first replica gives the table's address. The others then try to open it.
 //   message 2   Each says whether it has. If all replicas of the job have, all switch over.
+//
+// The agreement thus needs no message of its own. A process that cannot take part, or has not even
+// loaded this library, declines simply by leaving zeros in those fields.
+//
+// A message then goes like this. `send` posts it and spins briefly, on the op's own thread. If the
+// peers are later than that, `wait_in_background` hands it to the link's thread, which sleeps on
+// the table and watches for peers that have died.
 #pragma once
 
 #include <sched.h>
@@ -24,11 +32,19 @@
 
 namespace syncnorm::exchange {
 
-// The fields of a header that carry the agreement, as in headers.py.
+// The fields of a header that carry the agreement. They start at `OFFER` of core/headers.py. The
+// all-reduce adds them, so a flag becomes a count, and a field that only one replica fills reaches
+// all as it is.
+//
+//   kWilling                        1 unless this replica has declined
+//   kSeated                         1 once it has opened the table
+//   kProcess, kDescriptor, kToken   the table's `Address` from the first replica, and 0 from the
+//   rest
 enum Offer { kWilling, kSeated, kProcess, kDescriptor, kToken, kOfferSize = kToken + 2 };
 
 enum Route { kUndecided, kDirect, kAllReduce };
 
+// How a message has ended. `report` in exchange_ops.h has the error for each.
 enum Outcome {
   kWaiting,
   kAdded,
@@ -47,7 +63,8 @@ struct Settings {
   int rank, size;  // Among the replicas that share the table.
   int job_size;
   bool steps_agree;  // Whether the engine makes all replicas begin the same steps.
-  // Seconds for which a peer's process may stand still, and for which a message may wait. 0 is any.
+  // Seconds for which a peer's process may stand still, and for which a message may wait. 0 means
+  // no limit.
   double frozen_limit, late_limit;
 };
 
@@ -58,7 +75,8 @@ struct Message {
   bool is_double;
   std::atomic<bool> cancelled = false;
   int culprit = -1;  // The rank that an outcome is about.
-  // The part that is under way, and its turn, or 0 if it is not in the table.
+  // A message that is longer than a row goes in several parts. These are where the current part
+  // starts, and the turn in which it was posted, or 0 if it is not in the table now.
   size_t offset = 0;
   uint64_t turn = 0;
 };
@@ -66,7 +84,8 @@ struct Message {
 // A link lives as long as its process, since any trace may name it.
 class Link {
   using Clock = std::chrono::steady_clock;
-  // To sleep and be woken costs some 100 µs, and most waits between two replicas are shorter.
+  // How long `send` spins. To sleep and be woken costs some 100 µs, and most waits between two
+  // replicas are shorter than that.
   static constexpr std::chrono::microseconds kSpinTime{500};
   static constexpr double kCheckInterval = 0.1;  // Seconds between two looks at the peers' health.
 
@@ -99,7 +118,8 @@ class Link {
     offer[kToken] = address.token[0], offer[kToken + 1] = address.token[1];
   }
 
-  // Takes the sum of the offers of `senders` replicas. One that sits out may still offer later.
+  // Takes the sum of the offers of `senders` replicas. A Horovod rank that has joined is no sender.
+  // It has not declined, and may still offer later, so the route then stays undecided.
   template <class Real>
   void read_offers(const Real* sum, Real senders) {
     steps_ = 0;
@@ -115,7 +135,7 @@ class Link {
     }
   }
 
-  // Sends a message, and waits a moment for its total. After `kWaiting`, call `wait_in_background`.
+  // Sends a message, and spins briefly for its total. After `kWaiting`, call `wait_in_background`.
   Outcome send(Message& message) {
     if (busy_.exchange(true)) return kBusy;
     const auto end = Clock::now() + kSpinTime;
@@ -124,13 +144,16 @@ class Link {
       if (Clock::now() > end) return kWaiting;
       sched_yield();  // With more replicas than cores, the one that we wait for may need this core.
     }
+    // This outcome is reported only after a wait (`wait_for_own_error`), which must not hold the
+    // op's thread.
     if (outcome == kLeftBehind) return left_behind_ = true, kWaiting;
     busy_ = false;
     return outcome;
   }
 
-  // Hands the wait to the link's own thread, which sleeps until it can call `done`. TensorFlow may
-  // have a single thread for ops, and what a peer waits for may be queued on that thread.
+  // Hands the wait to the link's own thread, which sleeps until it can call `done`. To wait on the
+  // op's thread could deadlock: TensorFlow may have only that one, and a peer may be waiting for
+  // another op that is queued on it.
   void wait_in_background(Message& message, std::function<void(Outcome)> done) {
     {
       std::lock_guard lock(mutex_);
@@ -144,15 +167,16 @@ class Link {
   void abort() { aborted_ = true; }
   void begin_step() { ++steps_; }
 
-  // Between two messages: sends nothing until all replicas sit out.
+  // For `hvd.join()`: this replica sends nothing until all sit out. Call it between two messages.
   void sit_out() {
     if (route() != kDirect) return;
     steps_ = 0, interrupted_ = false;
     table().sit_out(s_.rank, s_.size);
   }
 
-  // For good. A forked child runs its parent's exit handlers, and must not give up the parent's
-  // seat.
+  // Tells the peers that this replica will never send again. It is called at exit. A forked child
+  // runs its parent's exit handlers too, so the process id is checked, or the end of a data loader
+  // would give up the parent's seat.
   void leave() {
     declined_ = true;
     if (memory_ && table().seat(s_.rank).process == getpid()) table().seat(s_.rank).left = true;
@@ -191,7 +215,8 @@ class Link {
     return kAdded;
   }
 
-  // Reads a turn that has ended. `kWaiting` means that this part must be sent again.
+  // Checks the rows of a turn that has ended, and adds them. They cannot change meanwhile, for the
+  // reason at the top of exchange_table.h. `kWaiting` means that this part must be sent again.
   Outcome collect(Message& message, size_t bytes) {
     rows_.clear();
     for (int rank = 0; rank < s_.size; ++rank) {
@@ -213,8 +238,10 @@ class Link {
       alike &= other.is_double == own.is_double;
     }
     // After an error, one replica may be in its next step while another is still in the failed one.
-    // Their messages could well be of one layer, which no header would notice. So the older step
-    // fails, and the newer one waits for that replica to catch up.
+    // Their messages could well be of the same layer, so no header would notice, and statistics of
+    // two batches would be mixed. But the first has begun more steps since their last common
+    // message. So the older step fails, and the newer one sends again until that replica has caught
+    // up.
     if (must_agree && least != most) return own.steps == most ? kWaiting : kLeftBehind;
     steps_ = 0, interrupted_ = false;
     if (!alike) return kLengthsDiffer;
@@ -233,7 +260,8 @@ class Link {
     }
   }
 
-  // The link's own thread.
+  // The link's own thread. It takes over the waits, and between them wakes four times a second to
+  // give this replica's heartbeat.
   void serve() {
     for (;;) {
       ++table().seat(s_.rank).heartbeats;
@@ -254,6 +282,7 @@ class Link {
   Outcome wait(Message& message) {
     PeerHistory history(s_.size);
     for (;;) {
+      // This is read before the checks below, so that no wake-up after them is lost.
       const uint32_t wake_count = table().wake_count();
       Outcome outcome = advance(message);
       if (outcome != kWaiting) return outcome;
@@ -266,12 +295,13 @@ class Link {
         interrupted_ = true;
         return outcome;
       }
+      // If the row could not be withdrawn, its turn has just ended, and the next round collects it.
     }
   }
 
   // The error that made a peer give this step up is often about to strike here too, as with a NaN
-  // that all replicas share. TensorFlow reports only a step's first error, and that is the better
-  // one.
+  // that all replicas share. TensorFlow reports only a step's first error, and that one would tell
+  // the user more than `kLeftBehind`. So it gets two seconds in which to cancel the step.
   Outcome wait_for_own_error(Message& message) {
     const auto end = Clock::now() + std::chrono::seconds(2);
     while (!message.cancelled && Clock::now() < end)
@@ -280,8 +310,9 @@ class Link {
     return message.cancelled ? kCancelled : kLeftBehind;
   }
 
-  // What one wait has seen of the peers. It measures time in its own looks, because a clock would
-  // also count the hours for which a scheduler may suspend the whole job.
+  // What one wait has seen of the peers' heartbeats. `seconds` counts checks, and is not read from
+  // a clock. A scheduler may suspend the whole job for hours, after which a clock would make every
+  // peer look frozen.
   struct PeerHistory {
     explicit PeerHistory(int size) : heartbeats(size), last_heartbeat(size) {}
     Clock::time_point last_look = Clock::now();
@@ -308,16 +339,25 @@ class Link {
   }
 
   const Settings s_;
+  // These are atomic because the op's thread, the link's thread and Python all use them. `memory_`
+  // is set once, after the seat is taken, so whoever sees it can use the table.
   std::atomic<Memory*> memory_ = nullptr;
   std::atomic<int> obstacle_ = 0;
+  // The steps that this replica has begun since its last message was added.
   std::atomic<uint32_t> steps_ = 0;
+  // `interrupted_`: the last message failed here, so the peers may be at another step, and the next
+  // message must compare `steps_` even if the engine does not keep the steps together.
   std::atomic<bool> declined_ = false, aborted_ = false, interrupted_ = false;
 
-  // Whoever sets `busy_` owns these two until the message has its outcome.
+  // A replica has one row in a turn. If two threads sent at once, the second would overwrite it and
+  // arrive in place of a peer. So `send` sets this flag, and refuses a message if it was set.
+  // Whoever has set it owns the next two members until the message has its outcome.
   std::atomic<bool> busy_ = false;
   std::vector<const Row*> rows_;
   bool left_behind_ = false;
 
+  // The hand-over of a message from the op's thread to the link's. The mutex guards `waiting_` and
+  // `done_`, so that the link's thread never sees a message without its callback.
   std::mutex mutex_;
   std::condition_variable handed_over_;
   Message* waiting_ = nullptr;

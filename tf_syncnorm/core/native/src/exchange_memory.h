@@ -1,10 +1,10 @@
-// The memory that holds a table: an anonymous file, which the other processes open through
-// /proc/<process>/fd/<descriptor>.
+// The memory that holds a table: an anonymous file (`memfd_create`), which the first replica makes
+// and the other processes open through /proc/<process>/fd/<descriptor>.
 //
-// Linux allows that only to the same user. The file has no name in any folder, so it vanishes with
-// the last process that holds it, however that process ends. Its label holds a random token, which
-// proves that the file is this job's: on another machine or in another container, the same two
-// numbers lead to some other file or to none.
+// Linux allows that only to the same user. The file is in no folder, so it vanishes with the last
+// process that holds it, however that process ends. On another machine or in another container, the
+// same two numbers lead to some other file or to none. So the name that /proc shows for the file
+// holds a random token, which proves that it is this job's.
 #pragma once
 
 #include <fcntl.h>
@@ -21,7 +21,8 @@
 
 namespace syncnorm::exchange {
 
-// Each number is below 2^24, so that it can travel as a float32.
+// What a peer needs to open the file. It travels in a message's header, which may be float32, and
+// that holds whole numbers exactly only up to 2^24. So the token has two parts of 24 bits.
 struct Address {
   int process, descriptor, token[2];
 };
@@ -38,7 +39,9 @@ class Memory {
     address.descriptor = syscall(SYS_memfd_create, file_name(address).c_str(), 1 /* MFD_CLOEXEC */);
     const int file = address.descriptor;
     if (file < 0) return nullptr;
-    // To reserve the pages now turns a lack of memory into an error, and not a later SIGBUS.
+    // Pages are otherwise allocated at their first use, where a lack of memory ends the process
+    // with SIGBUS. `fallocate` reserves them now, while a failure can still fall back to the
+    // all-reduce.
     const bool ready = !fchmod(file, 0600) && !fallocate(file, 0, 0, Table::bytes_for(size));
     std::lock_guard lock(mutex());
     return map(ready, file, address, size);
@@ -49,8 +52,8 @@ class Memory {
     if (Memory* known = opened()[file_name(address)]) return known;
     const std::string path =
         "/proc/" + std::to_string(address.process) + "/fd/" + std::to_string(address.descriptor);
-    // The label is checked first, because merely to open a stranger's device or pipe may disturb
-    // it.
+    // If the peer is in another container, this path may lead to an unrelated process's device or
+    // pipe, which merely to open could disturb. So the name is checked first.
     char target[128] = {};
     if (readlink(path.c_str(), target, sizeof(target) - 1) < 0) return nullptr;
     if (target != "/memfd:" + file_name(address) + " (deleted)") return errno = ENOENT, nullptr;
@@ -62,8 +65,9 @@ class Memory {
     return map(fits, file, address, size);
   }
 
-  // A replica locks the byte of its rank. Linux frees such a lock when its process dies, and a
-  // forked child, such as a data loader, does not inherit it.
+  // A process that is killed cannot tell its peers, and its id may be given to another. So each
+  // replica holds a lock on the byte of the file that has its rank, as a sign of life. Linux frees
+  // the lock when the process dies, and a forked child, such as a data loader, does not inherit it.
   bool take_seat(int rank) const {
     table->seat(rank).process = getpid();
     struct flock byte = lock_on(rank);
@@ -72,8 +76,8 @@ class Memory {
 
   bool is_alive(int rank) const {
     if (table->seat(rank).left) return false;
-    if (table->seat(rank).process == getpid())
-      return true;  // A process sees none of its own locks.
+    // F_GETLK reports only the locks of other processes, so a replica of this one would look dead.
+    if (table->seat(rank).process == getpid()) return true;
     struct flock byte = lock_on(rank);
     return fcntl(file_, F_GETLK, &byte) || byte.l_type != F_UNLCK;
   }
@@ -104,8 +108,9 @@ class Memory {
     return made;
   }
 
-  // The replicas of one process share a mapping, and keep it for good: to close any descriptor of
-  // the file would free the locks of them all.
+  // When a process closes any descriptor of a file, POSIX frees all of its locks on that file, and
+  // its replicas would look dead. So the replicas of one process share one descriptor and one
+  // mapping, and keep them for good.
   static std::map<std::string, Memory*>& opened() {
     static auto* all = new std::map<std::string, Memory*>;
     return *all;

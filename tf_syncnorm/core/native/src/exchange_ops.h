@@ -15,7 +15,8 @@ namespace {
 
 namespace tf = tensorflow;
 
-// An op names its link by a place in this list.
+// An op's attribute cannot hold a pointer, so an op names its link by an index into this list. The
+// list is never destroyed, because the links' threads still run while the process exits.
 std::mutex links_mutex;
 auto& links = *new std::vector<Link*>;
 auto& abort_reason = *new std::string;
@@ -25,7 +26,7 @@ Link* find_link(size_t index) {
   return index < links.size() ? links[index] : nullptr;
 }
 
-// What both ops know.
+// The base of both ops, which finds the link that their attribute names.
 template <class Base>
 class OnLink : public Base {
  public:
@@ -45,8 +46,11 @@ class OnLink : public Base {
   Link* link_;
 };
 
-// If the link is direct, `value` is the total and `added` is 1. If not, `value` is the message,
-// with this replica's offer, for the all-reduce to add. A GPU keeps an int32 on the host, whereas a
+// Sends a message through the table if the replicas have agreed on that. `value` is then the total,
+// and `added` is 1. Otherwise `value` is the message with this replica's offer filled in, `added`
+// is 0, and the graph goes on to the job's all-reduce.
+//
+// `added` is an int32 because TensorFlow keeps those on the host even for a GPU's graph, whereas a
 // bool would be copied to the device and back.
 template <class Real>
 class Exchange : public OnLink<tf::AsyncOpKernel> {
@@ -56,7 +60,8 @@ class Exchange : public OnLink<tf::AsyncOpKernel> {
     OP_REQUIRES_OK(c, c->GetAttr("first_replica", &first_replica_));
   }
 
-  // So that the thread that has made the message also sends it, and no other has to wake.
+  // TensorFlow runs a cheap op on the thread that made its input, so no other thread has to wake
+  // before the message leaves. See `Kernel::IsExpensive` in ops.cc.
   bool IsExpensive() override { return false; }
 
   void ComputeAsync(tf::OpKernelContext* c, DoneCallback done) override {
@@ -77,7 +82,8 @@ class Exchange : public OnLink<tf::AsyncOpKernel> {
     if (const Outcome outcome = link_->send(*message); outcome != kWaiting) {
       return report(c, *message, outcome), done();
     }
-    // An error elsewhere in the step cancels it, and the step ends only when this op has.
+    // A step ends only when all of its running ops have. If another op fails, the peers may never
+    // answer this one, and the error would never be reported. So a cancellation ends the wait.
     tf::CancellationManager* step = c->cancellation_manager();
     const auto token = step ? step->get_cancellation_token() : 0;
     const auto cancel = [link = link_, message] { link->cancel(*message); };
@@ -97,7 +103,9 @@ class Exchange : public OnLink<tf::AsyncOpKernel> {
     const std::string peer = "replica " + std::to_string(first_replica_ + message.culprit);
     using Code = absl::StatusCode;
     switch (outcome) {
-      case kLengthsDiffer:  // A total with no senders fails the check of its header.
+      case kLengthsDiffer:
+        // The replicas are at different layers. A total of zeros has no senders, and so fails the
+        // check of its header, which gives the same error as on any other route.
         std::memset(message.total, 0, message.bytes);
         return;
       case kCancelled:

@@ -1,4 +1,5 @@
-// Cuts maps into blocks, and chooses the kernels of gpu.cu for them.
+// The host's side of the four steps on a GPU. It chooses the packing and the tiling of each map
+// (gpu.h has the diagram), and launches the kernel of gpu.cu that fits them.
 #include "gpu.h"
 
 #include <algorithm>
@@ -10,12 +11,15 @@
 namespace syncnorm {
 namespace {
 
+// The three parts of a kernel's name, in the order of the enums Step, Type and Packing.
 const std::string kSteps[] = {"statistics", "apply", "backward_sums", "backward_apply"};
 const std::string kTypes[] = {"_float", "_Float16", "_Bfloat16"};
 const std::string kPackings[] = {"_kScalar", "_kVectorNHWC", "_kVectorNCHW"};
 
 int pack_size(const Norm& norm) { return kPackBytes / (norm.type == kFloat32 ? 4 : 2); }
 
+// A vector load needs an aligned address, and a pack must not straddle two pixels (channels last)
+// or two channels (channels first).
 Packing packing_for(const Norm& norm, const Map& map) {
   const void* tensors[] = {map.x, map.shortcut, map.dy, map.mask, map.out, map.dshortcut};
   for (const void* tensor : tensors) {
@@ -33,17 +37,26 @@ void choose_tiling(Step step, const Norm& norm, Map& map, int multiprocessors) {
   const Index run = map.inner / (packing == kVectorNCHW ? pack_size(norm) : 1),
               rows = map.outer * run;
 
-  // Each multiprocessor is filled a few times, so that little of the GPU idles in the last wave. A
-  // block that sums has more to do as it ends, so there are fewer of those.
+  // A *wave* is as many blocks as the GPU holds at once. With only one, the multiprocessors that
+  // finish first would idle until the last has. So the work is spread over a few waves. A block
+  // that sums ends with a reduction, which makes small blocks dearer, so those steps get fewer. On
+  // an H100, with 132 multiprocessors, this aims at 4 * 132 * 2 = 1056 blocks for a step that
+  // applies, and at 528 for one that sums.
   const Index waves = step == kApply || step == kBackwardApply ? 4 : 2;
   const Index threads = waves * multiprocessors * kResidentBlocks * kThreads;
-  // A thread gets enough rows to repay its start, and few enough to add them in float32.
+  // With fewer than 4 rows, a thread would spend its time on setting up. With more than 256, the
+  // rounding error of its float32 sums would show.
   const Index rows_per_thread =
       std::clamp(divide_up(segments * columns * rows, threads), 4LL, 256LL);
 
-  // The narrowest tile in which a warp still reads whole cache lines. Short columns would leave
-  // most of its threads with few rows or none, so they get a wider and lower one. A column of less
-  // than 16 threads reads short pieces, which is only better than to stand idle.
+  // A narrow tile has few channels to set up and to write sums for, so start with the narrowest in
+  // which a warp still reads whole cache lines: 8 packs of 16 bytes, 32 single elements, or one
+  // column if that is contiguous.
+  //
+  // A narrow block is tall, though, and in a map with few rows most of its threads would have
+  // nothing to do. So the tile is widened until the rows fill it. Down to a height of 16, each
+  // thread should get its `rows_per_thread`. Below that, a column's threads read only short pieces
+  // of memory, so the tile is widened further only if threads would otherwise have no row at all.
   Index width = packing == kVectorNHWC ? 8 : run < kLongRun ? 32 : 1;
   for (; width * channels_each < kThreads; width *= 2) {
     const Index height = kThreads / width;
@@ -53,8 +66,8 @@ void choose_tiling(Step step, const Norm& norm, Map& map, int multiprocessors) {
   map.width = divide_up(columns, map.tiles);
 
   const Index height = kThreads / map.width, steps = std::max(divide_up(rows, height), 1LL);
-  map.rows =
-      divide_up(steps, divide_up(steps, rows_per_thread)) * height;  // Chunks of even lengths.
+  // The chunks get about equal lengths, each a multiple of the block's height.
+  map.rows = divide_up(steps, divide_up(steps, rows_per_thread)) * height;
   map.chunks = std::max(divide_up(rows, map.rows), 1LL);
 }
 

@@ -1,11 +1,19 @@
-// The four steps on a GPU, in the tiles and chunks of gpu.h, and the two kernels of the exchange.
-// No sum is atomic, so every run gives the same bits.
+// The CUDA kernels: the four steps of norm.h, in the tiles and chunks that gpu.h draws, and the two
+// kernels of the exchange between GPUs. No sum is atomic, so every run gives the same bits.
 //
-// All of this file runs on the device. NVRTC is told to take each function for `__device__`, so
-// that norm.h and channels.h can serve a CPU too.
+// What runs where: everything in this file runs on the GPU. The functions marked `__global__`, at
+// the end, are the kernels, which gpu.cc and gpu_exchange.cc launch from the host. Every other
+// function, here and in the included headers, is a `__device__` function although it is not marked
+// as one: nvrtc.py compiles this file with `--device-as-default-execution-space`. The marks are
+// left out so that the C++ compiler can build the same norm.h and channels.h for a CPU.
+//
+// To follow one step, start at the macro KERNEL, and then read `Column::statistics` and
+// `Column::walk`.
 #include "channels.h"
 #include "gpu.h"
 
+// EACH is a loop that is unrolled, so that the arrays that it indexes can live in registers. Only
+// the tests compile this file without __CUDA_ARCH__, to run it on a CPU.
 #ifdef __CUDA_ARCH__
 #define UNROLLED _Pragma("unroll")
 #else
@@ -15,8 +23,10 @@
 
 namespace syncnorm {
 
-// Adds the values of the `height` threads of each column, and leaves the sums with the top one. In
-// each round the lower half of the rows hands its values to the upper half.
+// A tree reduction in shared memory, for all columns of a block at once. It adds the `values` of
+// the `height` threads of each column, and leaves the sums with the thread in row 0. In each round,
+// the lower half of the remaining rows hands its values to the upper half. Every thread of the
+// block must call this, since it has barriers.
 template <int Threads, class T, int Count>
 void add_column(T (&values)[Count], int row, int column, int height, int width) {
   __shared__ T lower[Count][Threads / 2];
@@ -24,15 +34,19 @@ void add_column(T (&values)[Count], int row, int column, int height, int width) 
     const int upper = (rows + 1) / 2;
     if (row >= upper && row < rows)
       EACH(i, Count) lower[i][(row - upper) * width + column] = values[i];
-    __syncthreads();
+    __syncthreads();  // Or an upper thread could read its partner's slot before it is written.
     if (row < rows - upper) EACH(i, Count) values[i].add(lower[i][row * width + column]);
-    __syncthreads();
+    __syncthreads();  // Or the next round could overwrite a slot that is still being read.
   }
 }
 
-// Memory as it was loaded. A warp stalls at the first instruction that reads a load's result, and
-// the compiler splits a load of 16-bit elements into its elements at once. It leaves 32-bit words
-// alone, so with these the loads of several rows are in flight together.
+// A pack as it was loaded, before it is split into its elements.
+//
+// A load takes hundreds of cycles, but a warp goes on until an instruction uses the result. To keep
+// the memory busy, `walk` therefore issues the loads of several rows before it uses any. If a pack
+// were declared as 16-bit elements, the compiler would split it right after each load, and the warp
+// would stall there. It leaves 32-bit words alone. tools/gpu_check/sass.py counts the loads that
+// are in flight in the machine code.
 template <int Bytes>
 struct alignas(Bytes) Raw {
   unsigned words[Bytes / 4];
@@ -46,6 +60,7 @@ struct Raw<1> {
   unsigned char words[1];
 };
 
+// The `Reducer` of channels.h for a block of a finishing kernel. Every thread gets the total.
 struct BlockReducer {
   int rank = threadIdx.x, size = kFinishingThreads;
 
@@ -55,19 +70,23 @@ struct BlockReducer {
     T values[] = {value};
     add_column<kFinishingThreads>(values, rank, 0, size, 1);
     if (rank == 0) result = values[0];
-    __syncthreads();
+    __syncthreads();  // Or the other threads could read `result` before thread 0 has written it.
     return result;
   }
 };
 
+// One thread's work on a map of elements T: its walk down one column of its block's chunk.
 template <class T, Packing packing>
 class Column {
+  // The elements in a pack, and the channels that they belong to. Element i is of channel i %
+  // kChannels.
   static constexpr int kSize = packing == kScalar ? 1 : kPackBytes / sizeof(T);
   static constexpr int kChannels = packing == kVectorNHWC ? kSize : 1;
 
   struct alignas(kSize * sizeof(T)) Pack {
     T values[kSize];
   };
+  // This thread's pack of each tensor in one row: as loaded, and then as float32.
   struct RawRow {
     Index at;
     Raw<sizeof(Pack)> x, shortcut, dy;
@@ -75,12 +94,14 @@ class Column {
   };
   struct Row {
     Index at;
-    unsigned unmasked;  // A bit for each element.
+    unsigned unmasked;  // Bit i is set if element i counts in the statistics.
     float x[kSize], shortcut[kSize], dy[kSize];
   };
 
  public:
-  // The steps that write take the blocks backwards, since the cache still holds the last ones.
+  // Finds the thread's place. A step that applies reads the same map as the step before it, whose
+  // last blocks are still in the L2 cache. So it takes the blocks in reverse, and starts with
+  // those.
   Column(const Norm& norm, const Map& map, Step step) : norm_(norm), map_(map) {
     const bool backwards = step == kApply || step == kBackwardApply;
     const unsigned block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -93,12 +114,16 @@ class Column {
     } else {
       row_ = threadIdx.x / map.width, column_ = threadIdx.x % map.width;
     }
-    if (column_ >= map.width) row_ = height_, column_ = 0;  // A spare thread, below all rows.
+    // Unless `width` divides kThreads, some threads are left over. They must still reach the
+    // barriers, so they are put in a row below the grid, where they load and add nothing.
+    if (column_ >= map.width) row_ = height_, column_ = 0;
     channel_ = first_channel_ + column_ * kChannels;
   }
 
   void statistics() {
     ShiftedSums<float> sums[kChannels] = {};
+    // `include_if` takes the first unmasked value as the pivot. With no mask, every channel has one
+    // after the first row, and the cheaper `include` serves from then on.
     bool pivoted = false;
     walk<kStatistics, 4>(
         [&](const Row& in) {
@@ -169,7 +194,14 @@ class Column {
  private:
   bool has_column() const { return row_ < height_ && channel_ < norm_.channels; }
 
-  // Loads a batch of rows before it uses any, to keep the memory busy. Indices count packs.
+  // Calls `use` on each of this thread's rows. It loads `InFlight` rows before it uses any (see
+  // `Raw`), and calls `after_rows` after each such set. The backward steps load more tensors for a
+  // row, so their registers hold fewer rows.
+  //
+  // Indices count packs. A column is contiguous for `run` packs, and its next run starts `stride`
+  // packs later. Row r thus lies at r / run * stride + r % run, plus the column's own start. A
+  // 64-bit division is slow on a GPU, so the loop keeps `within` = r % run, and moves `at` by
+  // additions.
   template <Step step, int InFlight, class Use, class After>
   void walk(Use use, After after_rows) const {
     if (!has_column()) return;
@@ -192,6 +224,7 @@ class Column {
     }
   }
 
+  // A mask without channels has one flag for a pixel, and a pack of kVectorNHWC lies in one pixel.
   bool one_flag_for_a_pack() const { return packing == kVectorNHWC && !map_.mask_has_channels; }
 
   template <Step step>
@@ -244,7 +277,9 @@ class Column {
     static_cast<Pack*>(tensor)[at] = pack;
   }
 
-  // Each of the tile's channels is worked out by one thread.
+  // Gives this thread the coefficients of its channels. All threads of a column need the same ones,
+  // which take float64 arithmetic. So each channel of the tile is computed by one thread, and
+  // passed on through shared memory. gpu.cc keeps a tile to at most kThreads channels.
   void load_coefficients(Step step, Coefficients* own) const {
     __shared__ Coefficients tile[kThreads];
     const Index channel = first_channel_ + threadIdx.x;
@@ -252,11 +287,11 @@ class Column {
       const bool writes_outputs = map_.first_chunk + chunk_ == 0;
       tile[threadIdx.x] = coefficients(step, norm_, segment_, channel, writes_outputs);
     }
-    __syncthreads();
+    __syncthreads();  // Or a thread could read a channel that another has yet to compute.
     EACH(i, kChannels) own[i] = tile[channel_ - first_channel_ + i];
   }
 
-  // What the activation gets.
+  // z, the activation's input.
   void normalize(const Row& in, const Coefficients* own, float* z) const {
     EACH(i, kSize) {
       const Coefficients& c = own[i % kChannels];
@@ -265,7 +300,7 @@ class Column {
     if (map_.shortcut) EACH(i, kSize) z[i] += in.shortcut[i];
   }
 
-  // The gradient of what the activation got.
+  // Writes the gradient of z to `dy`. It computes z again from x, so the tape need not keep it.
   void gradient_of_z(const Row& in, const Coefficients* own, float* dy) const {
     EACH(i, kSize) dy[i] = in.dy[i];
     if (norm_.activation == kLinear) return;
@@ -279,6 +314,8 @@ class Column {
     }
   }
 
+  // Adds the sums of each column's threads, and writes them as this chunk's partial sums in
+  // float64.
   template <class Partial, class Sums>
   void write_partials(Sums (&sums)[kChannels]) const {
     add_column<kThreads>(sums, row_, column_, height_, map_.width);
@@ -296,7 +333,8 @@ class Column {
   int height_, row_, column_;
 };
 
-// The kernel's name, such as `apply_Float16_kAcross`, is how gpu.cc finds it.
+// There is a kernel for each step, type and packing: 4 * 3 * 3 of them. gpu.cc finds one by its
+// name, such as `apply_Float16_kVectorNHWC`, which `extern "C"` keeps from being mangled.
 #define KERNEL(name, step, T, packing)                                    \
   extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) \
       name##_##T##_##packing(const Norm norm, const Map map) {            \
@@ -313,6 +351,8 @@ PACKINGS(float)
 PACKINGS(Float16)
 PACKINGS(Bfloat16)
 
+// The finishing kernels have a block for each unit of channels.h. They follow the kernels above on
+// the same stream, so all partial sums are written before they start.
 extern "C" __global__ void finishing_statistics(const Norm norm, const Map) {
   finish_statistics(norm, blockIdx.x, BlockReducer{});
 }
@@ -321,7 +361,8 @@ extern "C" __global__ void finishing_backward_sums(const Norm norm, const Map) {
   finish_backward_sums(norm, blockIdx.x, BlockReducer{});
 }
 
-// The exchange has a thread for each value of a message.
+// The kernels of the exchange, which gpu_exchange.cc explains. They have a thread for each value of
+// a message.
 
 template <class Real>
 Real& value_in(const ExchangeRows& rows, int rank, Index at) {
@@ -332,14 +373,18 @@ inline Index& turn_of(const ExchangeRows& rows, int rank) {
   return *reinterpret_cast<Index*>(rows.table + rank * rows.row_bytes());
 }
 
-// The message goes into the first row of this GPU's table, so that one copy takes it and its turn.
+// Puts the turn and the message side by side, so that one copy takes both to the host, and the turn
+// vouches for the values. Row 0 of this GPU's table serves as the space for that, whatever the
+// GPU's rank: the table is filled only later.
 template <class Real>
 void stamp(const ExchangeRows& rows, Index at) {
   if (at == 0) turn_of(rows, 0) = rows.turn;
   if (at < rows.count) value_in<Real>(rows, 0, at) = static_cast<const Real*>(rows.message)[at];
 }
 
-// Every GPU adds in the order of the ranks, so all get the same bits.
+// A floating-point sum depends on its order, and replicas with different totals would drift apart
+// in their moving statistics. So every GPU adds in the order of the ranks. A row of another turn
+// makes the total NaN.
 template <class Real>
 void add(const ExchangeRows& rows, Index at) {
   bool fresh = true;

@@ -1,10 +1,19 @@
-// Adds a short vector across the GPUs of one process, by work that is queued on their own streams:
+// An all-reduce of a short vector among the GPUs of one process. It is made only of work that is
+// queued on the GPUs' own streams, and passes through a table in pinned host memory:
 //
-//    send      stamp the row with its turn, copy it to a table on the host, record an event
-//    deliver   wait for the other GPUs' events, copy the table back, add its rows
+//             send                                 deliver
+//   GPU 0     stamp_row, copy to row 0, event 0    wait for event 1, copy the table back, add_rows
+//   GPU 1     stamp_row, copy to row 1, event 1    wait for event 0, copy the table back, add_rows
 //
-// The host never waits for a GPU. No kernel spins either: one that did could deadlock with NCCL's,
-// or with a driver call that waits for the whole device, as the lazy loading of a module does.
+// Three races must be prevented, each of which is told where its cure is:
+//
+//   - a GPU reads a row before its owner has written it: the events, `HostTable::sent`;
+//   - a GPU waits for an event before it is recorded: the hosts meet before `deliver`;
+//   - a later message overwrites a row that a GPU has yet to read: `TablePool`.
+//
+// The host never waits for a GPU, so it can go on queueing the step. No kernel spins on a flag
+// either: one that did could deadlock with NCCL's kernels, or with a driver call that waits for the
+// whole device, as the lazy loading of a module does.
 #include "gpu_exchange.h"
 
 #include <algorithm>
@@ -24,29 +33,39 @@ namespace {
 
 constexpr unsigned kPortable = 1;  // CU_MEMHOSTALLOC_PORTABLE: pinned for every context.
 constexpr unsigned kUntimed = 2;   // CU_EVENT_DISABLE_TIMING
+// Tables are never freed, so each is made large enough to serve nearly any later message.
 constexpr size_t kLeastBytes = 1 << 20;
 
-// It is never freed, because to free pinned memory waits for every GPU.
+// Pinned memory with a row for each GPU. It is never freed, because to free pinned memory waits for
+// every GPU.
 struct HostTable {
   size_t bytes;
-  std::vector<void*> sent;  // For each GPU, the event that follows the copy of its row.
+  // The streams run independently, so a quick GPU could copy the table back before a slow one has
+  // written its row. Each GPU therefore records its event here after the copy of its row, and the
+  // others' streams wait for it before they read.
+  std::vector<void*> sent;
   char* memory = nullptr;
 };
 
-// The host runs ahead of the GPUs, so the copies of a table are still queued when its message ends.
-// If the next message took that table, a quick GPU would overwrite a row that a slow one has yet to
-// read. So the table becomes `busy`. A message that opens after that is sent behind those copies on
-// every stream, and its delivery makes each stream wait for all of its sends. Whatever is queued
-// after that delivery thus runs after those copies, and the table is `free` again.
+// The tables of one group of GPUs.
 //
-// When one message follows another, two tables take turns.
+// The host runs ahead of the GPUs. When it has queued all of message A, a slow GPU may not yet have
+// read A's table. If the next message, B, took the same table, a quick GPU would overwrite its row
+// under that reader. So A's table becomes `busy`, and B takes another.
+//
+// B also shows when A's table is safe again, with no wait on the host. On each stream, B's send is
+// queued behind that GPU's reading of A. B's delivery makes every stream wait for all of B's sends.
+// So whatever is queued after B's delivery runs after every reading of A, and from then on A's
+// table is `free`. When one message follows another, two tables thus alternate.
 struct TablePool {
   std::list<HostTable> free, busy;
 };
 
+// Each GPU's op sends from a thread of its own. This guards the pools, the counter, and a message's
+// choice of its table.
 std::mutex mutex;
 std::map<std::string, TablePool> pools;
-Index turns;
+Index turns;  // The serial number of the newest message. gpu.h says what it is for.
 
 const char* launch_on(const char* kernel, ExchangeRows& rows, void* stream) {
   void* arguments[] = {&rows};
@@ -54,6 +73,7 @@ const char* launch_on(const char* kernel, ExchangeRows& rows, void* stream) {
   return launch(kernel, blocks, kThreads, arguments, stream);
 }
 
+// Holds a stream back. The trial in backends/direct delays one GPU so, to provoke the races above.
 void pause(void* milliseconds) {
   std::this_thread::sleep_for(std::chrono::milliseconds(reinterpret_cast<intptr_t>(milliseconds)));
 }
@@ -66,6 +86,8 @@ class StreamMessage final : public GpuMessage {
     earlier_.swap(pool_->busy);
   }
 
+  // Only a delivery proves that the earlier tables have been read, so after a failure they stay
+  // busy.
   ~StreamMessage() override {
     const std::lock_guard<std::mutex> lock(mutex);
     std::list<HostTable>& next = delivered_ ? pool_->free : pool_->busy;
@@ -88,14 +110,18 @@ class StreamMessage final : public GpuMessage {
     return nullptr;
   }
 
-  // A wait for an event that is not yet recorded does nothing, silently. That is why the hosts must
-  // meet before any of the waits is queued.
+  // A stream's wait refers to the event's latest record at the time when the wait is queued. If the
+  // owner had not yet recorded it for this message, the wait would pass at once, with no error. So
+  // this may be called only after every `send` has returned, which gpu_exchange_op.h sees to.
   const char* deliver() override {
     void* context;
     DRIVER(cuCtxGetCurrent, &context);
     const char* failure = nullptr;
     for (size_t rank = 0; rank < members_.size() && !failure; ++rank) failure = receive(rank);
-    DRIVER(cuCtxSetCurrent, context);  // TensorFlow remembers which one it made current.
+    // TensorFlow remembers which context it made current on this thread, and skips the call if it
+    // wants that one again (xla/stream_executor/gpu/scoped_activate_context.cc). So it must find
+    // the context as it left it.
+    DRIVER(cuCtxSetCurrent, context);
     delivered_ = !failure;
     return failure;
   }
@@ -108,7 +134,8 @@ class StreamMessage final : public GpuMessage {
     void* context;
   };
 
-  // The first sender chooses the table. The others may be sending at the same time.
+  // All GPUs must write into the same table, and they send at the same time. So the first to get
+  // the lock chooses it, and the others check that their messages are alike.
   const char* take_table(const ExchangeRows& rows) {
     const std::lock_guard<std::mutex> lock(mutex);
     if (own_.empty()) {
@@ -129,6 +156,8 @@ class StreamMessage final : public GpuMessage {
     return nullptr;
   }
 
+  // Queues one GPU's half of the delivery. Its own row needs no event, since its stream runs in
+  // order.
   const char* receive(size_t rank) {
     auto& [rows, stream, delay_ms, context] = members_[rank];
     const HostTable& table = own_.front();

@@ -1,8 +1,12 @@
-// The op of the exchange between the GPUs of one process. Each GPU has an op of its own, which
-// queues its send, and ends when the last one to arrive has queued the delivery for all. So the ops
-// wait for each other, but for no GPU, and hold none of the executor's threads as they wait.
+// The TensorFlow op of the exchange between the GPUs of one process (gpu_exchange.cc).
 //
-// ops.cc includes this, since a second source would parse TensorFlow's headers again.
+// No GPU's wait may be queued until all have queued their sends, so the ops of one message meet on
+// the host. Each GPU's op queues its send, and leaves its `done` callback at a `Meeting`. The last
+// to arrive queues the delivery for all, and ends them all. So the ops wait for each other but for
+// no GPU, and hold none of the executor's threads as they wait.
+//
+// ops.cc includes this file, so that TensorFlow's headers, which take most of the build's time, are
+// compiled once.
 #pragma once
 
 #include <map>
@@ -30,13 +34,19 @@ namespace syncnorm::gpu_exchange {
 
 namespace tf = tensorflow;
 
-// An op that has sent.
+// An op that has sent, and waits for the others.
 struct Arrival {
-  tf::Tensor table;  // The allocator must not hand it out before the delivery is queued.
+  // The GPU's copy of the table. TensorFlow's allocator takes memory back as soon as the host drops
+  // it, and trusts the stream's order for the rest. If it were dropped before the delivery is
+  // queued, another op could be given it, and the delivery would then overwrite that op's data.
+  tf::Tensor table;
   tf::OpKernelContext* context;
   tf::CancellationToken token;
   tf::AsyncOpKernel::DoneCallback done;
 
+  // TensorFlow's `DeregisterCallback` waits for a cancellation that is under way, and this may be
+  // called from inside one. `TryDeregisterCallback` returns at once
+  // (xla/tsl/framework/cancellation.h).
   void end(const absl::Status& status) const {
     if (auto* manager = context->cancellation_manager()) manager->TryDeregisterCallback(token);
     if (!status.ok()) context->SetStatus(status);
@@ -52,10 +62,13 @@ struct Meeting {
   absl::Status status;
 };
 
-// The step, the iteration of its loop, and a hash of the message's name. Steps on several threads,
-// or one that follows a failed step, thus never meet.
+// Which ops meet: the ids of the step, of its loop and of the loop's iteration, and a hash of the
+// message's name. With the name alone, an op could meet one of a step on another thread, of an
+// overlapping iteration, or of an earlier step that failed.
 using Key = std::tuple<int64_t, uint64_t, int64_t, size_t>;
 
+// It guards the map and every meeting in it, so exactly one op finds itself the last. No op is
+// ended while it is held, because `done` may run the next message's op on the same thread.
 inline std::mutex mutex;
 inline std::map<Key, std::shared_ptr<Meeting>> meetings;
 
@@ -64,7 +77,9 @@ inline absl::Status failure(const char* error) {
   return absl::InternalError(absl::StrCat("tf_syncnorm's exchange between GPUs failed: ", error));
 }
 
-// Ends the ops that wait. Those that are still sending will find the status.
+// Closes a meeting that cannot be completed, and ends the ops that wait there. Those that are still
+// sending will find the status. If the meeting is no longer in the map, it has failed already or is
+// being delivered, and its ops must not be ended twice.
 inline void fail(const Key& key, Meeting& meeting, const absl::Status& status) {
   std::vector<Arrival> waiting;
   {
@@ -101,10 +116,12 @@ class Kernel : public tf::AsyncOpKernel {
       return fail(key, *meeting, joined), own.end(joined);
     }
 
-    // An error elsewhere in the step may keep another GPU's op from ever running.
+    // An error elsewhere in the step may keep another GPU's op from ever running. This op would
+    // then wait for ever, and the step with it. So it ends when TensorFlow cancels the step.
     if (tf::CancellationManager* manager = c->cancellation_manager()) {
       const auto cancel = [key, weak = std::weak_ptr(meeting)] {
-        // "Derived" makes TensorFlow report the error that caused this one.
+        // The user should see the error that caused the cancellation. TensorFlow leaves a "derived"
+        // status out of its report (xla/tsl/platform/status.h).
         const auto status = tf::StatusGroup::MakeDerived(absl::CancelledError("The step ended."));
         if (const auto open = weak.lock()) fail(key, *open, status);
       };
@@ -123,7 +140,9 @@ class Kernel : public tf::AsyncOpKernel {
     lock.unlock();
 
     const absl::Status status = failure(meeting->message->deliver());
-    meeting->message.reset();  // The next message may start as soon as an op has ended.
+    // The next message may open as soon as one op has ended. This one hands its table back first,
+    // so that the next finds it in the pool, and the pool does not grow.
+    meeting->message.reset();
     for (const Arrival& arrival : std::exchange(meeting->arrivals, {})) arrival.end(status);
   }
 

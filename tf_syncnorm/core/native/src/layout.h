@@ -1,9 +1,20 @@
-// On a GPU, grappler moves a float32 model to channels first, and puts transposes around each op
-// that it does not know. Our ops take either layout, so this pass runs afterwards and folds those
-// in.
+// A graph pass that spares a GPU the transposes around our ops.
 //
-// Grappler would also leave the activations after our ops in the old layout. So ops.py follows each
-// output with a probe, an addition of next to nothing that grappler knows. The pass removes it.
+// On a GPU, grappler moves a float32 model from channels last to channels first
+// (tensorflow/core/grappler/optimizers/generic_layout_optimizer.cc). It converts only the ops that
+// it knows, so ours end up between two transposes, each of which copies the whole map. Our ops take
+// either layout, so this pass runs afterwards and converts them too:
+//
+//   before   convolution → to NHWC → our op (NHWC) → to NCHW → convolution
+//   after    convolution →           our op (NCHW)           → convolution
+//
+// `fold` switches an op over by wrapping it in the opposite transposes, and `cancel_pairs` then
+// removes those that undo each other. The graph is thus right even where none cancel.
+//
+// Grappler converts an op such as ReLU only if it follows one that was converted. So the
+// activations after our ops would stay in the old layout. To prevent that, ops.py follows each
+// output with a *probe*: a BiasAdd of next to nothing, which grappler does convert. This pass
+// removes the probes.
 #pragma once
 
 #include <string>
@@ -40,7 +51,8 @@ class FoldTransposes : public tensorflow::GraphOptimizationPass {
   }
 
  private:
-  // Gives `op` its maps channels first, if its input has just left that layout.
+  // Switches `op` to channels first, if its input is a transpose out of that layout. An op with
+  // masks is left alone, since those would have to be transposed too.
   static absl::Status fold(Graph& graph, Node* op) {
     const Order to_last = order_of(input(op, 0)->src());
     const int rank = to_last.size();
@@ -121,8 +133,9 @@ class FoldTransposes : public tensorflow::GraphOptimizationPass {
       return tensorflow::NodeBuilder(graph.NewName(op->name() + "/layout"), type);
     };
     Node *source = uses[0]->src(), *axes, *made;
-    // The control edge puts the constant into the loop that the tensor may be in. It starts before
-    // any transpose, which could otherwise not be dropped.
+    // An op's inputs must all be in the same frame of a while loop, and a constant with no input is
+    // outside every loop. A control edge from the tensor's source puts it in the right one. The
+    // edge starts before any transpose, because a transpose with such an edge could not be dropped.
     Node* anchor = source;
     while (!order_of(anchor).empty()) anchor = input(anchor, 0)->src();
     TF_RETURN_IF_ERROR(builder("Const")

@@ -1,5 +1,9 @@
-// The four steps as TensorFlow ops. They check shapes and allocate, and a device's library
-// computes.
+// The four steps of norm.h as TensorFlow ops, which core/native/ops.py calls. An op checks the
+// shapes, allocates the outputs, and describes both as a `Norm` and some `Map`s. The arithmetic is
+// in the library of the op's device: cpu.cc or gpu.cc.
+//
+// This is the only source that is compiled with TensorFlow's headers, which are slow to parse. So
+// it also includes the ops of the two exchanges, and the graph pass of layout.h.
 #include <atomic>
 
 #include "gpu_exchange_op.h"
@@ -19,8 +23,12 @@
 
 constexpr int kWatchdogSlots = 4096;
 
-// Python sets the kernels, for a CPU and for a GPU. Its watchdog reads the flags: slot 0 is set
-// whenever a message moves, and a message's own slot for as long as it waits.
+// library.py loads the libraries of kernels, and stores their entry points in `syncnorm_kernels`:
+// the CPU's, and then the GPU's.
+//
+// Python cannot see where a running step waits, so the ops tell the watchdog (in backends/) through
+// `syncnorm_waiting`. Each message has a slot, which is set from the step that makes it until the
+// step that reads its total. Slot 0 is set by every such step, as a sign of progress.
 extern "C" {
 __attribute__((visibility("default"))) syncnorm::RunStep* syncnorm_kernels[2];
 __attribute__((visibility("default"))) std::atomic<bool> syncnorm_waiting[kWatchdogSlots];
@@ -48,6 +56,8 @@ struct Range {
   explicit operator bool() const { return stop > start; }
 };
 
+// What is fixed when an op is made: its attributes, and where its arguments lie. One class serves
+// all the ops, and does a piece of work if the op has the argument for it.
 struct OpSettings {
   bool gpu, shared;
   int first_axis, last_axis;  // Of the channels.
@@ -64,7 +74,7 @@ Status check(bool holds, const char* what) {
   return holds ? Status() : absl::InvalidArgumentError(absl::StrCat("tf_syncnorm: ", what));
 }
 
-// One run of one op.
+// One execution of an op. It is also the `Host` through which the kernels reach TensorFlow.
 class Call final : public Host {
  public:
   Call(Step step, const OpSettings& settings, tf::OpKernelContext* context)
@@ -99,7 +109,8 @@ class Call final : public Host {
     constexpr Index kWorthAThread = 40000;
     const Index size =
         least<Index>(least<Index>(threads->num_threads, tasks), 1 + tasks * cost / kWorthAThread);
-    // A step that applies starts on the data that the step before it has read last.
+    // A step that applies reads the same map as the step before it, whose last tasks are still in
+    // the cache. So it takes the tasks in reverse, and starts with those.
     const bool backwards = step_ == kApply || step_ == kBackwardApply;
     if (size > 1)
       return Team::parallel_for({tasks, backwards, work, state}, size, *threads->workers);
@@ -115,6 +126,7 @@ class Call final : public Host {
     return c_->input(range.start + index);
   }
 
+  // Fills in the sizes and settings of `norm_`.
   Status describe() {
     const tf::Tensor& x = input(s_.x);
     const bool axes = (s_.groups > 0) <= s_.first_axis && s_.first_axis <= s_.last_axis;
@@ -137,6 +149,7 @@ class Call final : public Host {
       norm_.table_rows = position(0), norm_.own_row = position(1);
     }
     if (s_.header) {
+      // The input holds the header's fields up to the checksum, and then the watchdog's slot.
       const auto header = input(s_.header).flat<int32_t>();
       TF_RETURN_IF_ERROR(check(header.size() == kChecksumField + 1 && s_.shared, "a bad header."));
       for (int i = 0; i < kChecksumField; ++i) norm_.header[i] = header(i);
@@ -171,7 +184,7 @@ class Call final : public Host {
                                "a shortcut or a gradient lacks the shape of the input."));
       *data = input(range, i).data();
     }
-    // A scalar stands for no mask.
+    // A list of inputs cannot have gaps, so a scalar stands for a map that has no mask.
     if (i < s_.masks.size() && input(s_.masks, i).dims()) {
       const Index size = input(s_.masks, i).NumElements();
       map.mask = static_cast<const bool*>(input(s_.masks, i).data());
@@ -182,6 +195,8 @@ class Call final : public Host {
     if (s_.dshortcuts) TF_RETURN_IF_ERROR(make(s_.dshortcuts.start + i, x.shape(), map.dshortcut));
     if (!s_.out) return Status();
     if (!s_.dy) return make(s_.out.start + i, x.shape(), map.out);
+    // Each element of dy is read just before the same element of dx is written, so dx can take dy's
+    // memory if no other op needs it.
     tf::Tensor* dx;
     TF_RETURN_IF_ERROR(
         c_->forward_input_or_allocate_output({s_.dy.start + i}, s_.out.start + i, x.shape(), &dx));
@@ -204,7 +219,7 @@ class Call final : public Host {
     return check(input(range).NumElements() == size, "a weight does not fit the channels.");
   }
 
-  // That of a stack of statistics.
+  // The shape of `parts` statistics, stacked: (parts, the samples in group norm, the channel axes).
   tf::TensorShape stack_shape(int parts) const {
     tf::TensorShape shape({parts});
     if (s_.groups) shape.AddDim(norm_.segments);
@@ -226,6 +241,7 @@ class Call final : public Host {
     return s_.new_moments ? make(s_.new_moments.start, stack_shape(4), norm_.moments) : Status();
   }
 
+  // The values that a message has for each channel, as listed at the top of channels.h.
   int parts() const { return step_ >= kBackwardSums ? 2 : s_.shared ? 3 : 4; }
 
   Index message_size(Index channels) const {
@@ -259,7 +275,9 @@ class Call final : public Host {
     return s_.matched ? make(s_.matched.start, tf::TensorShape(), norm_.matched) : Status();
   }
 
-  // The new values go where the old ones are, unless somebody still reads those.
+  // Finds a moving statistic, and the memory for its new value. Reading a variable shares its
+  // buffer and makes no copy, so an update in place would change a value that another op has
+  // already read. The update is thus in place only if nobody else holds the buffer.
   Status prepare_moving(int i) {
     const tf::ResourceHandle& handle = input(s_.moving, i).flat<tf::ResourceHandle>()(0);
     TF_RETURN_IF_ERROR(tf::LookupResource(c_, handle, &variables_[i]));
@@ -307,16 +325,18 @@ class Kernel : public tf::OpKernel {
 
   void Compute(tf::OpKernelContext* c) override { OP_REQUIRES_OK(c, Call(step, s_, c).run()); }
 
-  // TensorFlow hands an "expensive" op to another thread whenever a cheap one is ready too. That
-  // thread must wake, and lacks the map in its cache. A large map gets its threads from
-  // `parallel_for`.
+  // The executor hands an "expensive" op to another thread whenever a cheap one is ready too
+  // (`ScheduleReady` in tensorflow/core/common_runtime/executor.cc). That thread must wake first,
+  // and lacks the map in its cache. So these ops call themselves cheap. A large map still gets
+  // several threads, from `parallel_for`.
   bool IsExpensive() override { return false; }
 
  private:
   OpSettings s_;
 };
 
-// Grappler needs the shapes of the maps and weights. Python states those of the rest.
+// Grappler needs the shapes of the maps and weights, and cannot see what Python sets. Those of the
+// other outputs depend on the message's layout, so ops.py sets them.
 Status infer_shapes(tf::shape_inference::InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->UnknownShape());
   const char* alike[][2] = {
@@ -328,7 +348,8 @@ Status infer_shapes(tf::shape_inference::InferenceContext* c) {
   return Status();
 }
 
-// An optional tensor is a list of one or none.
+// TensorFlow's ops have no optional inputs, so an optional tensor is a list of one or none.
+// LIST(gamma, float) declares the input `gamma` and its length, the attribute `Ngamma`.
 #define LIST(name, type) Attr("N" #name ": int >= 0").Input(#name ": N" #name " * " #type)
 #define OP(name)                          \
   REGISTER_OP(name)                       \
@@ -368,7 +389,10 @@ OP("SyncNormBackwardApply").BACKWARD.TOTAL(float)
     .Output("dshortcuts: Nshortcuts * T").Output("matched: Nsent * bool");
 // clang-format on
 
-// After the ops: another thread may check the registry now, and a kernel with no op is fatal.
+// The kernels must be registered after the ops. Another thread may validate the registry while this
+// library loads, and a kernel whose op is unknown would end the process
+// (`ValidateKernelRegistrations` in tensorflow/core/framework/op_kernel.h). `position` and `header`
+// are read by the host, so they stay in its memory.
 #define KERNELS(name, step)                                                 \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), Kernel<step>); \
   REGISTER_KERNEL_BUILDER(                                                  \
