@@ -336,10 +336,8 @@ class Task {
   }
 
   void store(void* tensor, Strip strip, const float* values) const {
-    if (norm_.type == kFloat32) {
-      float* out = static_cast<float*>(tensor) + strip.at;
-      if (out != values) __builtin_memcpy(out, values, strip.size * sizeof(float));
-    } else if (norm_.type == kBfloat16) {
+    if (norm_.type == kFloat32) return;
+    if (norm_.type == kBfloat16) {
       Bfloat16* out = static_cast<Bfloat16*>(tensor) + strip.at;
       EACH(i, strip.size) out[i] = values[i];
     } else {
