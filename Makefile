@@ -58,8 +58,8 @@ test-one: $(VENV)/$(NEEDS)
 	    -m "not huge$(if $(SELECT), and $(SELECT))" $(PYTEST)
 
 QUICK = layers/test_batch_norm.py core/test_kernels.py layers/test_oracle_cases.py \
-    layers/test_lists.py layers/test_group_norm.py test_ops.py layers/test_inputs.py compat \
-    project/test_promises.py
+    layers/test_lists.py layers/test_parallel.py layers/test_group_norm.py test_ops.py \
+    layers/test_inputs.py compat project/test_promises.py
 test-quick:
 	$(MAKE) test-one NEEDS=.test SELECT="not processes$(if $(SELECT), and $(SELECT))" \
 	    PYTEST="-n 2 $(QUICK:%=tests/%) $(PYTEST)"

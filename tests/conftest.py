@@ -13,6 +13,9 @@ from tf_syncnorm.core.native import devices
 from tf_syncnorm.core.native import ops as native
 from tools.fork import split_cpu
 
+# Otherwise an `assert` that fails in a shared check would not show its values.
+pytest.register_assert_rewrite("tests.support")
+
 split_cpu(8)
 KIND = "GPU" if os.environ.get("TEST_ON_GPU") else "CPU"
 if KIND == "GPU":

@@ -1,6 +1,5 @@
 """The layers under a real TPUStrategy, executed by tools/tpu_simulator."""
 
-import ast
 import functools
 import re
 import runpy
@@ -14,16 +13,6 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from examples import digits
-from tests.layers.recompute.test_recompute import network
-from tests.model_tools.recalibrate.test_recalibrate import (
-    X,
-    assert_holds,
-    chain,
-    dataset,
-    deep,
-    hidden,
-)
-from tests.model_tools.test_check import spread_of, states
 from tests.support import oracle
 from tests.support.cases import (
     Case,
@@ -34,7 +23,12 @@ from tests.support.cases import (
     run_on_strategy,
     step,
 )
-from tests.support.helpers import copies, distribute, small_data, stock_batch_norm
+from tests.support.compiled import all_reduces, assert_every_replica_matches, stock_network
+from tests.support.findings import spread_of, states
+from tests.support.helpers import distribute, small_data
+from tests.support.recalibration import assert_holds
+from tests.support.residual import network
+from tests.support.small_models import X, chain, dataset, deep, hidden
 
 pytestmark = pytest.mark.newest
 once = pytest.mark.once
@@ -46,15 +40,6 @@ def tpu(replicas):
     from tools.tpu_simulator import SimulatedTPU
 
     return SimulatedTPU(replicas)
-
-
-def all_reduces(program):
-    """The replica groups of each all-reduce, after a check that nothing else communicates."""
-    assert not re.search(r"stablehlo\.(send|recv|infeed|outfeed|custom_call)", program)
-    assert not re.search(r"stablehlo\.(all_gather|all_to_all|collective_|reduce_scatter)", program)
-    found = re.findall(r'"stablehlo\.all_reduce".*replica_groups = dense<(.*?)>', program)
-    assert len(found) == program.count("stablehlo.all_reduce")
-    return list(map(ast.literal_eval, found))
 
 
 def is_padded(program):
@@ -242,20 +227,6 @@ def test_group_norm_matches_the_oracle_with_no_collective(sizes, masked, dtype):
         assert_close(result, oracle.group_norm(*shard, *case.weights[:2], 2), dtype)
     assert all_reduces(strategy.programs[-1]) == []
     assert "f64" not in strategy.programs[-1]
-
-
-def assert_every_replica_matches(strategy, model, reference):
-    for layer, stock in zip(model.layers, reference.layers, strict=True):
-        for weight, expected in zip(layer.weights, stock.get_weights(), strict=True):
-            first, *others = copies(weight)
-            assert len(others) == strategy.num_replicas_in_sync - 1
-            assert_close({weight.name: first}, {weight.name: expected}, label=layer.name)
-            for other in others:
-                np.testing.assert_array_equal(other, first)
-
-
-def stock_network():
-    return digits.network(lambda: stock_batch_norm(momentum=0.9))
 
 
 def test_fit_matches_the_stock_layer_on_one_device():

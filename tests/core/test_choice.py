@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.layers.test_gradients import jacobian, standardised
 from tests.support.cases import find, run_on_strategy, step
+from tests.support.derivatives import jacobian, penalty_gradient, slope, standardised
 from tests.support.helpers import KERAS_3, Counting, small_model, stock_batch_norm, trained
 from tf_syncnorm._compat import private
 from tf_syncnorm._compat.weights import tf_variable
@@ -164,26 +164,6 @@ def test_a_recomputed_block_takes_native_ops_only_under_a_tape(kind, tmp_path):
     tf.saved_model.save(holder, str(tmp_path), serve)
     (y,) = tf.saved_model.load(str(tmp_path)).signatures["serving_default"](X).values()
     np.testing.assert_allclose(y, block(X), atol=1e-5)
-
-
-def penalty_gradient(f, first):
-    def run(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            penalty = tf.reduce_sum(tf.sin(3 * first(f)(x)) * 0.1)
-        return tape.gradient(penalty, x)
-
-    return run
-
-
-def slope(f):
-    def run(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = tf.sin(f(x))
-        return tape.gradient(y, x)
-
-    return run
 
 
 def pushed(f):

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.support.cases import find
+from tests.support.derivatives import jacobian, standardised
 from tests.support.helpers import (
     KERAS_3,
     Counting,
@@ -26,11 +27,6 @@ from tests.support.helpers import (
 
 X, V, W = tf.unstack(tf.random.stateless_normal((3, 9, 3, 4), (0, 0), dtype=tf.float64))
 GAMMA = np.linspace(0.5, 2, 4)
-
-
-def standardised(x, axes):
-    centred = x - tf.reduce_mean(x, axes, True)
-    return centred / tf.sqrt(tf.reduce_mean(centred**2, axes, True) + 1e-3)
 
 
 def subjects(kind):
@@ -70,16 +66,6 @@ def forward(f):
         return accumulator.jvp(y)
 
     return pushed
-
-
-def jacobian(f):
-    def rows(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = f(x)[0, 0]
-        return tape.jacobian(y, x)
-
-    return rows
 
 
 def mapped(f):

@@ -81,36 +81,6 @@ def test_groups_that_no_longer_fit_are_refused_until_converted(mirrored, tmp_pat
     assert_same_weights(trained(sn.convert(model, replicas_per_group=None)), trained(reference))
 
 
-@pytest.mark.parametrize("elsewhere", ["before", "after", "another_parallel"])
-def test_a_layer_of_a_parallel_that_is_used_elsewhere_is_never_split(tmp_path, elsewhere):
-    shared, second, third = (sn.SyncBatchNormalization() for _ in range(3))
-    x = keras.Input((3,))
-    ys = sn.Parallel([shared, second])([shared(x) if elsewhere == "before" else x, x])
-    if elsewhere == "after":
-        ys = [shared(ys[0]), ys[1]]
-    if elsewhere == "another_parallel":
-        ys = sn.Parallel([third, shared])(ys)
-    model, rng = keras.Model(x, ys), np.random.default_rng(0)
-    model.set_weights([rng.uniform(0.5, 1.5, w.shape) for w in model.weights])
-    model.save(path := str(tmp_path / "model.keras"))
-    loaded, data = keras.models.load_model(path), tf.constant(rng.normal(size=(4, 3)), "float32")
-    np.testing.assert_array_equal(loaded(data, training=True), model(data, training=True))
-    np.testing.assert_equal(loaded.get_weights(), model.get_weights())
-
-    (old := tmp_path / "old.h5").write_text("last night's")
-    splitting = [keras.models.clone_model, lambda m: keras.Model.from_config(m.get_config())]
-    splitting += [lambda m, to=to: m.save(str(to)) for to in (old, *[tmp_path][KERAS_3:])]
-    for split in splitting:
-        with pytest.raises((ValueError, TypeError), match=f"{shared.name}.* separate.*`.keras`"):
-            split(model)
-    assert old.read_text() == "last night's"
-
-
-def test_a_parallel_that_is_called_twice_is_cloned_whole():
-    parallel, x = sn.Parallel([sn.SyncBatchNormalization() for _ in range(2)]), keras.Input((3,))
-    assert len(keras.models.clone_model(keras.Model(x, parallel(parallel([x, x])))).weights) == 8
-
-
 def test_an_exported_graph_keeps_a_fixed_training_flag(tmp_path):
     inputs = keras.Input((1,))
     model = keras.Model(inputs, sn.SyncBatchNormalization()(inputs, training=True))

@@ -13,19 +13,10 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.model_tools.recalibrate.test_recalibrate import (
-    Gan,
-    Stock,
-    Sync,
-    X,
-    chain,
-    dataset,
-    deep,
-    hidden,
-    layers,
-)
 from tests.support.advised import calls, follow
+from tests.support.findings import lag_of, saying, spread_of, states
 from tests.support.helpers import KERAS_3, PINS_TRAINING, Counting, copies, keras
+from tests.support.small_models import Gan, Stock, Sync, X, chain, dataset, deep, hidden, layers
 from tf_syncnorm._commands import clusters
 from tf_syncnorm._compat import models, weights
 from tf_syncnorm.backends import launchers
@@ -33,10 +24,6 @@ from tf_syncnorm.model_tools.check import cures
 from tf_syncnorm.model_tools.shared import job, tree
 
 once = pytest.mark.once
-
-
-def states(report):
-    return {row.name: (row.state, row.replicas) for row in report.layers}
 
 
 _reports = []
@@ -60,31 +47,6 @@ def advice_runs(monkeypatch):
             if (model, call) not in done:
                 done.add((model, call))
                 follow(f"`{call}`", model, X[:4] if data is None else data, forward)
-
-
-def saying(words, texts):
-    (text,) = [text for text in texts if words in text]
-    return text
-
-
-def normalized(x, like):
-    like = np.reshape(like, (-1, x.shape[-1])).astype("f8")
-    return (x - like.mean(0)) / np.sqrt(like.var(0) + 1e-3)
-
-
-def spread_of(batches):
-    """The change in the normalised values, if each shard of each batch stood alone."""
-    changes = [
-        normalized(shard, shard) - normalized(shard, np.concatenate(shards))
-        for shards in batches
-        for shard in shards
-        if len(shard)
-    ]
-    return np.sqrt(np.mean(np.concatenate(changes) ** 2))
-
-
-def lag_of(x, mean=0.0, variance=1.0):
-    return np.sqrt(np.mean((normalized(x, x) - (x - mean) / np.sqrt(variance + 1e-3)) ** 2))
 
 
 def every_kind():

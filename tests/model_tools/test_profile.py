@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.support.helpers import KERAS_3, PINS_TRAINING
+from tests.support.helpers import KERAS_3, PINS_TRAINING, Counting, stock_batch_norm
+from tests.support.maps import gradients
 from tf_syncnorm.core import headers
 
 keras, layers = tf.keras, tf.keras.layers
@@ -163,3 +164,28 @@ def test_prints_as_a_table():
         "--------------------------------------------------------------------",
         "Total                               1,220  2,408            2    128",
     ]
+
+
+def test_profile_counts_the_messages_that_a_step_sends():
+    world = Counting()
+    x = keras.Input((4, 4, 2))
+    levels = [x, keras.layers.MaxPooling2D()(x)]
+    levels = sn.Parallel([Sync(backend="counting") for _ in levels])(levels)
+    model = keras.Model(x, Sync(backend="counting")(levels))
+    report = sn.profile(model)
+    gradients(lambda x: model(x, training=True), tf.ones([1, 4, 4, 2]), [model])
+    assert report.collectives == len(world.messages) == 4
+    assert report.bytes == 2 * 4 * 32 // 2 + 2 * 32
+    assert report.flops == 2 * 2 * (32 + 8)
+    assert report.independent == ()
+
+
+def test_profile_names_the_layers_that_could_share_a_message():
+    x = keras.Input((4,))
+    a, b = Sync(name="a")(x), Sync(name="b")(x)
+    grouped, local = Sync(name="grouped", replicas_per_group=1)(x), stock_batch_norm()(x)
+    shared = Sync(name="shared")
+    total = keras.layers.Add()([shared(a), shared(b), grouped, local])
+    report = sn.profile(keras.Model(x, Sync(name="last")(total)))
+    assert sorted(map(sorted, report.independent)) == [["a", "b"], ["shared", "shared"]]
+    assert "`sn.Parallel`" in repr(report) and "shared (2 calls)" in repr(report)

@@ -98,3 +98,14 @@ class Counting(sn.Communicator):
     def all_sum(self, tensor):
         self.messages.append(tensor)
         return tensor
+
+
+WRAPPERS = {
+    "cond": lambda f, x: tf.cond(
+        tf.size(x) >= tf.random.uniform([], 0, 1, "int32"), lambda: f(x), lambda: x
+    ),
+    "while_loop": lambda f, x: tf.while_loop(
+        lambda i, _: i < 1, lambda i, _: (i + 1, f(x)), (tf.constant(0), x)
+    )[1],
+    "function": lambda f, x: tf.function(lambda: f(x))(),
+}

@@ -5,17 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.cases import cases, step
-from tests.support.helpers import Counting, R, built, copies, spread
-
-WRAPPERS = {
-    "cond": lambda f, x: tf.cond(
-        tf.size(x) >= tf.random.uniform([], 0, 1, "int32"), lambda: f(x), lambda: x
-    ),
-    "while_loop": lambda f, x: tf.while_loop(
-        lambda i, _: i < 1, lambda i, _: (i + 1, f(x)), (tf.constant(0), x)
-    )[1],
-    "function": lambda f, x: tf.function(lambda: f(x))(),
-}
+from tests.support.helpers import WRAPPERS, Counting, R, built, copies, spread
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from examples import digits
-from tests.backends.test_tpu import all_reduces, assert_every_replica_matches, stock_network
 from tests.support.cases import find, run_on_strategy
+from tests.support.compiled import all_reduces, assert_every_replica_matches, stock_network
 from tests.support.helpers import distribute
 from tf_syncnorm._compat.weights import tf_variable
 

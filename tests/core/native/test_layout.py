@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.core.test_choice import penalty_gradient, slope
+from tests.support.derivatives import penalty_gradient, slope
 from tests.support.gpu_graph import executed
 from tests.support.helpers import keras, stock_batch_norm
 from tests.support.kernel_cases import Trial

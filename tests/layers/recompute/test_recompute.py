@@ -20,29 +20,13 @@ from tests.support.helpers import (
     stock_batch_norm,
     trained,
 )
+from tests.support.residual import block, network
 from tf_syncnorm._compat import gradients
 from tf_syncnorm.layers.recompute import private
 from tf_syncnorm.layers.recompute.repeatable import in_order
 
 layers = keras.layers
 X = tf.constant(small_data(6)[0])
-
-
-def block(norm=sn.SyncBatchNormalization, seed=0, channels=2):
-    def convolution(index):
-        initializer = keras.initializers.HeNormal(seed=10 * seed + index)
-        return layers.Conv2D(channels, 3, padding="same", kernel_initializer=initializer)
-
-    inputs = keras.Input((4, 4, channels))
-    y = layers.Activation("softsign")(norm(momentum=0.5)(convolution(0)(inputs)))
-    y = sn.GroupNormalization(1, activation="swish")(convolution(1)(y), shortcut=inputs)
-    return keras.Model(inputs, y)
-
-
-def network(wrap, **options):
-    head = layers.Dense(1, kernel_initializer=keras.initializers.HeNormal(seed=9))
-    blocks = (wrap(block(seed=seed, **options)) for seed in range(2))
-    return keras.Sequential([keras.Input((4, 4, 2)), *blocks, layers.Flatten(), head])
 
 
 def slopes(model, x=X):

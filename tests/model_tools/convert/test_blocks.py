@@ -1,24 +1,19 @@
 """A model whose code creates its layers comes back converted from a file or a clone."""
 
 import pickle
-import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests.support import others
 from tests.support.helpers import KERAS_3, copies, keras
 from tests.support.others import Block, Net, Shifted, Stock
+from tests.support.workers.resume import RNG, X, step
 from tools import launch
-from tools.fork import split_cpu
 
 Sync = sn.SyncBatchNormalization
-RNG = np.random.default_rng(0)
-X = (RNG.normal(size=(4, 4, 4, 3)) + np.arange(4)[:, None, None, None]).astype("f4")
 
 
 def net():
@@ -36,12 +31,6 @@ def reloaded(model, folder):
     return keras.models.load_model(folder / "model.keras")
 
 
-def step(model):
-    targets = np.random.default_rng(1).normal(size=model(X).shape).astype("f4")
-    model.fit(X, targets, batch_size=4, shuffle=False, verbose=0)
-    return model.get_weights()
-
-
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
     """For each model, its weights after a step here and after one on two replicas elsewhere."""
@@ -53,7 +42,7 @@ def resumed(tmp_path_factory):
         sn.convert(model, momentum=0.5).compile(keras.optimizers.SGD(0.01, 0.9), "mse")
         step(model)
         model.save(folder / f"{name}.keras")
-    launch.run(launch.PYTHON, "-m", "tests.model_tools.convert.test_blocks", folder)
+    launch.run(launch.PYTHON, "-m", "tests.support.workers.resume", folder)
     return {
         name: (step(model), pickle.loads((folder / f"{name}.pickle").read_bytes()))
         for name, model in models.items()
@@ -277,14 +266,3 @@ def test_retinanet_converts_though_its_label_encoder_is_not_built():
     model = sn.convert(models.RetinaNetObjectDetector(backbone, 2, "yxyx"))
     assert {type(x) for x in backbone.image_encoder.layers if isinstance(x, Stock)} == {Sync}
     assert not model.label_encoder.built
-
-
-if __name__ == "__main__":
-    split_cpu(2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    for path in Path(sys.argv[1]).glob("*.keras"):
-        if path.stem == "hub":
-            others.import_keras_hub()
-        with strategy.scope():
-            loaded = keras.models.load_model(path)
-        path.with_suffix(".pickle").write_bytes(pickle.dumps(step(loaded)))

@@ -1,70 +1,34 @@
 """`sn.prepare` in one process. tests/support/workers/fit.py has it on several workers."""
 
-import pickle
 import types
-import zipfile
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.model_tools.recalibrate.test_recalibrate import Gan, X, chain, dataset, layers
+from tests.support.fitting import (
+    Y,
+    accumulating,
+    assert_an_overflow_on_the_last_replica_skips_the_step,
+    assert_fits_like_one_device,
+    assert_same_logs,
+    assert_saves_no_trace,
+    data,
+    network,
+)
 from tests.support.helpers import (
     KERAS_3,
     assert_same_weights,
-    copies,
     keras,
     keras_3_before,
-    stock_batch_norm,
 )
+from tests.support.small_models import Gan, X, chain, dataset, layers
 from tf_syncnorm.backends.horovod import private_step
 from tf_syncnorm.model_tools.prepare import private_fit
 from tf_syncnorm.model_tools.shared import private_fitting
 
 keras_3 = pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no `gradient_accumulation_steps`.")
-Y = np.sin(X[:, :2])
-
-
-def network(norm=sn.SyncBatchNormalization):
-    def dense(units, **options):
-        start = keras.initializers.GlorotUniform(seed=units)
-        return layers.Dense(units, kernel_initializer=start, name=f"dense_{units}", **options)
-
-    parts = dense(4, use_bias=False), norm(momentum=0.5, name="norm"), dense(2, activation="tanh")
-    return keras.Sequential([keras.Input([3], name="x"), *parts], name="network")
-
-
-def data(count=40, size=8):
-    return tf.data.Dataset.from_tensor_slices((X[:count], Y[:count])).batch(size)
-
-
-def assert_same_logs(logs, wanted):
-    assert logs.keys() == wanted.keys()
-    for name in logs:
-        np.testing.assert_allclose(logs[name], wanted[name], rtol=1e-4, err_msg=name)
-
-
-def assert_fits_like_one_device(strategy, optimizer, **options):
-    with strategy.scope():
-        model = sn.prepare(network())
-        model.compile(optimizer(), "mse", metrics=[keras.metrics.MeanAbsoluteError(), "mse"])
-    reference = network(stock_batch_norm)
-    reference.compile(optimizer(), "mse", metrics=[keras.metrics.MeanAbsoluteError(), "mse"])
-    logs, wanted = (
-        each.fit(data(), epochs=2, verbose=0, **options).history for each in (model, reference)
-    )
-    assert_same_logs(logs, wanted)
-    assert_same_weights(model, reference, 2e-5)
-    for variable in (*model.weights, *model.optimizer.variables):
-        assert (copies(variable) == copies(variable)[0]).all()
-    return model, reference
-
-
-def accumulating():
-    rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
-    options = {"weight_decay": 0.1, "global_clipnorm": 0.5, "use_ema": True, "ema_momentum": 0.5}
-    return keras.optimizers.AdamW(rate, gradient_accumulation_steps=3, **options)
 
 
 @keras_3
@@ -152,16 +116,6 @@ def test_an_optimizer_is_mended_wherever_the_step_finds_it(mirrored, place):
     assert_same_weights(model.net, reference.net, 2e-5)
 
 
-def assert_an_overflow_on_the_last_replica_skips_the_step(strategy):
-    with strategy.scope():
-        model = sn.prepare(chain(layers.Dense(2)))
-        model.compile(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
-    before, y = model.get_weights(), Y[:8].copy()
-    y[-1] = 1e38
-    model.fit(tf.data.Dataset.from_tensor_slices((X[:8], y)).batch(8), verbose=0)
-    np.testing.assert_equal(model.get_weights(), before)
-
-
 def test_an_overflow_on_one_replica_skips_the_step_on_all(mirrored):
     assert_an_overflow_on_the_last_replica_skips_the_step(mirrored(2))
 
@@ -192,22 +146,6 @@ def test_nothing_changes_where_nothing_is_needed(mirrored):
         assert vars(model) == before
     with pytest.raises(TypeError, match="model=<.*Dense"):
         sn.prepare(layers.Dense(1))
-
-
-def assert_saves_no_trace(strategy, folder):
-    def saved(name):
-        model.save(folder / name)
-        with zipfile.ZipFile(folder / name) as archive:
-            return [archive.read(part) for part in ("config.json", "model.weights.h5")]
-
-    with strategy.scope():
-        model = network()
-        model.compile(accumulating() if KERAS_3 else "adam", "mse")
-        model.optimizer.build(model.trainable_variables)
-    plain = saved("plain.keras")
-    sn.prepare(sn.prepare(model))
-    assert saved("prepared.keras") == plain
-    assert vars(pickle.loads(pickle.dumps(model))).keys().isdisjoint({"fit", "_make_function"})
 
 
 def test_saved_files_hold_no_trace(mirrored, tmp_path):

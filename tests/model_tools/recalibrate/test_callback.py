@@ -6,56 +6,17 @@ import numpy as np
 import pytest
 
 import tf_syncnorm as sn
-from tests.model_tools.recalibrate.test_recalibrate import (
-    Batches,
-    Counts,
-    Gan,
-    Sync,
-    X,
-    assert_holds,
-    chain,
-    dataset,
-    layers,
-)
 from tests.support.helpers import KERAS_3, Counting, keras
+from tests.support.recalibration import (
+    Watch,
+    assert_holds,
+    assert_suits,
+    assert_the_callback_measures,
+    averaged_model,
+)
+from tests.support.small_models import Batches, Counts, Gan, Sync, X, chain, dataset, layers
 
 needs_swap = pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no `SwapEMAWeights`.")
-
-
-def averaged_model(distribute=lambda optimizer: optimizer, **options):
-    start = keras.initializers.GlorotUniform(seed=1)
-    model = chain(layers.Dense(3, kernel_initializer=start), Sync(**options))
-    optimizer = keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.8)
-    model.compile(distribute(optimizer), "mse")
-    return model
-
-
-class Watch(keras.callbacks.Callback):
-    """Notes the weights wherever a checkpoint, or validation, would use them."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def note(self, *args, **kwargs):
-        self.seen.append(self.model.get_weights())
-
-    on_epoch_end = on_test_batch_end = on_train_end = note
-
-
-def assert_suits(weights, x):
-    kernel, bias, _, _, mean, variance = weights
-    inputs = x.astype("f8") @ kernel + bias
-    np.testing.assert_allclose([mean, variance], [inputs.mean(0), inputs.var(0)], 1e-4, 1e-5)
-
-
-def assert_the_callback_measures(model, own, everyones, saves=True):
-    watch = Watch()
-    callbacks = [*[watch] * saves, sn.Recalibrate(own)]
-    model.fit(own, epochs=2, validation_data=own.take(1), callbacks=callbacks, verbose=0)
-    assert len(watch.seen) == 5 * saves
-    for weights in (*watch.seen, model.get_weights()):
-        assert_suits(weights, everyones)
 
 
 def test_on_replicas_and_over_a_registered_backend(mirrored):

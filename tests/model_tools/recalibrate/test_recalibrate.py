@@ -8,66 +8,29 @@ import scipy.sparse
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.support.helpers import PINS_TRAINING, Counting, copies, needs_renorm
+from tests.support.helpers import PINS_TRAINING, Counting, needs_renorm
 from tests.support.others import hub_backbone, import_keras_hub
-
-keras, layers = tf.keras, tf.keras.layers
-Stock, Sync = layers.BatchNormalization, sn.SyncBatchNormalization
-X = (np.random.default_rng(0).normal(size=(41, 3)) * np.linspace(1, 4, 41)[:, None]).astype("f4")
-X += np.linspace(0, 5, 41, dtype="f4")[:, None]
-
-
-def chain(*parts, shape=(3,)):
-    return keras.Sequential([keras.Input(shape), *parts])
-
-
-class Noisy(layers.Layer):
-    def __init__(self):
-        super().__init__()
-        self.dropout = layers.Dropout(0.5)
-
-    def call(self, x, training=None):
-        return self.dropout(tf.nn.relu(x), training=training)
+from tests.support.recalibration import assert_holds, batches_read
+from tests.support.small_models import (
+    Batches,
+    Counts,
+    Gan,
+    Stock,
+    Sync,
+    X,
+    chain,
+    dataset,
+    deep,
+    hidden,
+    keras,
+    layers,
+    state,
+)
 
 
 class ForInference(layers.Wrapper):
     def call(self, x):
         return self.layer(x, training=False)
-
-
-def deep(kind=Sync, **options):
-    return chain(kind(**options), Noisy(), layers.Dropout(0.5), kind(**options))
-
-
-def hidden(batches):
-    """What the second layer of `deep` sees, if the first normalises each of `batches`."""
-    batches = [b.astype("f8") for b in batches if len(b)]
-    return np.concatenate(
-        [np.maximum(b - b.mean(0), 0) / np.sqrt(b.var(0) + 1e-3) for b in batches]
-    )
-
-
-def assert_holds(layer, seen):
-    seen = np.asarray(seen, "f8").reshape(-1, seen.shape[-1])
-    for weight, wanted in (layer.moving_mean, seen.mean(0)), (layer.moving_variance, seen.var(0)):
-        for copy in copies(weight):
-            np.testing.assert_allclose(copy, wanted, rtol=2e-5)
-
-
-def state(model):
-    return [v.numpy() for v in model.variables]
-
-
-def dataset(x=X, size=32):
-    return tf.data.Dataset.from_tensor_slices((x, x)).batch(size)
-
-
-class Batches(keras.utils.Sequence):
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, i):
-        return X[32 * i : 32 * i + 32], None
 
 
 @pytest.mark.parametrize("kind", [Stock, Sync])
@@ -330,19 +293,6 @@ def test_layers_that_would_count_different_data_are_refused():
         sn.recalibrate(chain(Sync(), Sync(backend="counting")), X)
 
 
-def batches_read(data, model=None, **options):
-    """What `forward` is given."""
-    model, seen = model or chain(Stock()), []
-    model.run_eagerly = True
-
-    def forward(batch):
-        seen.append(batch)
-        model(tf.nest.flatten(batch)[0], training=True)
-
-    sn.recalibrate(model, data, forward=forward, **options)
-    return seen
-
-
 def test_arrays_sorted_by_class_give_the_statistics_of_shuffled_ones():
     rng = np.random.default_rng(0)
     x = rng.normal(np.repeat([-3, 3], 64), 0.5)[:, None].astype("f4")
@@ -419,17 +369,6 @@ def test_the_preprocessor_of_a_task_runs_as_in_fit(mirrored):
         sn.recalibrate(task, mirrored(2).experimental_distribute_dataset(raw))
 
 
-class Counts(layers.Layer):
-    def __init__(self):
-        super().__init__()
-        self.samples, self.calls = keras.metrics.Sum(name="samples"), tf.Variable(0, False)
-
-    def call(self, x):
-        self.samples.update_state(tf.ones_like(x[:, 0]))
-        self.calls.assign_add(1)
-        return x
-
-
 @pytest.mark.parametrize("tool", [sn.recalibrate, sn.check])
 def test_what_a_layer_counts_in_its_call_stays_as_it_was(tool):
     counts = Counts()
@@ -457,29 +396,6 @@ def test_a_function_in_another_thread_stays_a_graph(tool):
     eager.clear()
     tool(model, X[:8])
     assert eager and not any(eager)
-
-
-class Gan(keras.Model):
-    """It has no `call`, and an optimizer of its own."""
-
-    def __init__(self, kind=Sync):
-        super().__init__()
-        start = keras.initializers.GlorotUniform(seed=1)
-        self.critic = chain(kind(name="norm"), layers.Dense(1, kernel_initializer=start))
-        self.own_optimizer = keras.optimizers.Adam(0.01)
-        self.tracker = keras.metrics.Mean(name="score")
-
-    def score(self, batch):
-        return self.critic(batch[0] + batch[1], training=True)
-
-    def train_step(self, batch):
-        with tf.GradientTape() as tape:
-            errors = (self.score(batch) - batch[1][:, :1]) ** 2
-            loss = tf.nn.compute_average_loss(errors)
-        weights = self.critic.trainable_weights
-        self.own_optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
-        self.tracker.update_state(errors)
-        return {"score": self.tracker.result()}
 
 
 def test_a_model_without_call_is_checked_and_is_read_through_forward():

@@ -17,12 +17,12 @@ import tensorflow as tf
 
 import tf_syncnorm as sn
 from tests import with_room
-from tests.model_tools.recalibrate.test_recalibrate import Stock, Sync, X, chain
-from tests.model_tools.test_check import lag_of, saying, spread_of, states
 from tests.support import oracle
 from tests.support.advised import follow
 from tests.support.cases import assert_close, cases, find, step
+from tests.support.findings import lag_of, saying, spread_of, states
 from tests.support.helpers import keras
+from tests.support.small_models import Stock, Sync, X, chain
 from tf_syncnorm._compat.weights import copies
 from tf_syncnorm.backends.direct import switch
 

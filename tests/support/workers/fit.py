@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import tf_syncnorm as sn
-from tests.model_tools.prepare import test_prepare as single
-from tests.model_tools.prepare.test_prepare import Y, assert_same_logs, data, network
-from tests.model_tools.recalibrate.test_recalibrate import Gan, X, dataset, layers
-from tests.model_tools.test_check import saying
+from tests.support import fitting
 from tests.support.advised import follow
+from tests.support.findings import saying
+from tests.support.fitting import Y, assert_same_logs, data, network
 from tests.support.helpers import KERAS_3, assert_same_weights, keras, stock_batch_norm
+from tests.support.small_models import Gan, X, dataset, layers
 from tests.support.workers import checks, feeding, recalibrate
 from tf_syncnorm._compat.weights import copies
 from tools import fork
@@ -24,8 +24,8 @@ _unbroken = {}
 
 def fit_evaluate_and_predict_match_one_device(world):
     """The last batch of 41 samples leaves three replicas empty."""
-    optimizer = single.accumulating if KERAS_3 else lambda: keras.optimizers.Adam(0.05)
-    model, reference = single.assert_fits_like_one_device(
+    optimizer = fitting.accumulating if KERAS_3 else lambda: keras.optimizers.Adam(0.05)
+    model, reference = fitting.assert_fits_like_one_device(
         world.strategy, optimizer, validation_data=data(41)
     )
     quiet = {"verbose": 0, "batch_size": 6}
@@ -47,13 +47,13 @@ def each_output_has_its_own_loss_with_several_steps_at_a_time(world):
 
 
 def an_overflow_on_one_worker_skips_the_step_on_both(world):
-    single.assert_an_overflow_on_the_last_replica_skips_the_step(world.strategy)
+    fitting.assert_an_overflow_on_the_last_replica_skips_the_step(world.strategy)
 
 
 def saved_files_hold_no_trace(world):
     folder = world.folder / f"saved_by_{world.rank}"
     folder.mkdir()
-    single.assert_saves_no_trace(world.strategy, folder)
+    fitting.assert_saves_no_trace(world.strategy, folder)
 
 
 def check_finds_the_need_for_prepare_and_weights_that_differ(world):

@@ -12,9 +12,15 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.backends.strategy.test_control_flow import WRAPPERS
 from tests.support.cases import assert_close, find, run_on_strategy, step
-from tests.support.helpers import RENORM, assert_same_weights, copies, keras, stock_batch_norm
+from tests.support.helpers import (
+    RENORM,
+    WRAPPERS,
+    assert_same_weights,
+    copies,
+    keras,
+    stock_batch_norm,
+)
 from tests.support.workers import checks, fit
 from tests.support.workers.checks import small_model
 from tf_syncnorm.backends import local_groups

@@ -7,18 +7,13 @@ import numpy as np
 import pytest
 
 import tf_syncnorm as sn
-from tests.model_tools.recalibrate.test_callback import assert_the_callback_measures, averaged_model
-from tests.model_tools.recalibrate.test_recalibrate import (
-    Stock,
-    Sync,
-    X,
+from tests.support.recalibration import (
     assert_holds,
+    assert_the_callback_measures,
+    averaged_model,
     batches_read,
-    dataset,
-    deep,
-    hidden,
-    state,
 )
+from tests.support.small_models import Stock, Sync, X, dataset, deep, hidden, state
 
 
 def assert_only_the_first_shows_progress(rank, model):
