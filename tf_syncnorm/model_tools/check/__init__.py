@@ -20,7 +20,7 @@ from tf_syncnorm.model_tools.check import advice, agreement, cures, reach
 from tf_syncnorm.model_tools.check.reach import Prober, Reach
 from tf_syncnorm.model_tools.check.report import CheckReport, CheckRow
 from tf_syncnorm.model_tools.check.survey import Figures, Survey
-from tf_syncnorm.model_tools.shared import batches, order, tree, variables
+from tf_syncnorm.model_tools.shared import arrays, batches, order, tree, variables
 from tf_syncnorm.model_tools.shared.forward import Function, check_function
 
 
@@ -165,7 +165,7 @@ class _Check:
             )
         if missed := self.reached.keys() - self.figures.keys():
             self.advice.append(f"No data reached {tree.named(found, missed)} in training mode.")
-        if batches.is_arrays(data):
+        if arrays.is_arrays(data):
             self.advice.append(
                 f"Arrays are read in batches of {batches.BATCH_SIZE}. If you train with another "
                 "size, pass a dataset with that size."

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras
-from tf_syncnorm.model_tools.shared import batches, order, private_datasets
+from tf_syncnorm.model_tools.shared import arrays, batches, order, private_datasets
 
 _fits: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
@@ -46,7 +46,7 @@ def in_one_order(model: Any, options: dict[str, Any], seed: int) -> Iterator[Non
             x.arrange(bool(options.get("shuffle", True)), count)
             options["shuffle"] = False
         # Keras 2 shuffles arrays with TensorFlow's global seed, or else by chance.
-        with private_datasets.seeded(seed) if batches.is_arrays(x) else contextlib.nullcontext():
+        with private_datasets.seeded(seed) if arrays.is_arrays(x) else contextlib.nullcontext():
             yield
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm.layers.parallel import message_key
+from tf_syncnorm.layers.parallel.dispatch import message_key
 
 
 class Sender(NamedTuple):

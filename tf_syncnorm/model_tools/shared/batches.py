@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_syncnorm._compat import keras
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import arguments
-from tf_syncnorm.model_tools.shared import private_calls
+from tf_syncnorm.model_tools.shared import arrays, private_calls, unpacking
 from tf_syncnorm.model_tools.shared.job import Job
 
 BATCH_SIZE = 32
@@ -33,13 +33,13 @@ class Source(NamedTuple):
         arguments.check_count("steps", steps)
         arguments.check_count("batch_size", batch_size)
         if isinstance(data, str | bytes) or not (
-            is_arrays(data) or isinstance(data, (*_DATASETS, keras.utils.Sequence, Iterable))
+            arrays.is_arrays(data) or isinstance(data, (*_DATASETS, keras.utils.Sequence, Iterable))
         ):
             raise TypeError(
                 "`data` must be arrays, a `tf.data.Dataset`, a `PyDataset` or a generator of "
                 f"batches. Received: data={data!r}"
             )
-        if batch_size not in (BATCH_SIZE, None) and not is_arrays(data):
+        if batch_size not in (BATCH_SIZE, None) and not arrays.is_arrays(data):
             raise ValueError(
                 f"`batch_size` is for arrays. A {type(data).__name__} comes in batches of its "
                 f"own, so leave it out. Received: batch_size={batch_size}"
@@ -89,7 +89,7 @@ class Source(NamedTuple):
         else:
             if distributed:
                 data = _distributed(model, data, strategy)
-            elif is_arrays(data):
+            elif arrays.is_arrays(data):
                 data, count = self._slices(model)
             source = itertools.islice(data, self.steps)
         known = min((n for n in (count, self.steps) if n and n > 0), default=None)
@@ -105,18 +105,20 @@ class Source(NamedTuple):
         return batch[0] if isinstance(batch, tuple) and batch and not self.whole else batch
 
     def _ready(self, model: Layer, batch: Any) -> Any:
-        if isinstance(batch, list) and _lists_targets(model, batch):
+        if isinstance(batch, list) and unpacking.lists_targets(model, batch):
             batch = tuple(batch)
-        if _preprocesses(model):
+        if unpacking.preprocesses(model):
             batch = model.preprocess_samples(*(batch if isinstance(batch, tuple) else [batch]))
-        return tf.nest.map_structure(lambda array: _tensor(model, array), self._part(batch))
+        return tf.nest.map_structure(
+            lambda array: arrays.to_tensor(model, array), self._part(batch)
+        )
 
     def _slices(self, model: Layer) -> tuple[Iterator[Any], int]:
-        data = _arrays(self.data)
-        if not (self.whole or _preprocesses(model)):
-            data = (_inputs_among(model, data),)
+        data = arrays.indexable(self.data)
+        if not (self.whole or unpacking.preprocesses(model)):
+            data = (unpacking.inputs_among(model, data),)
         elif isinstance(data, list):
-            _refuse_batches(model, data)
+            unpacking.refuse_batches(model, data)
         shapes = [tuple(a.shape) for a in tf.nest.flatten(data) if a is not None]
         if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
             raise ValueError(
@@ -125,25 +127,11 @@ class Source(NamedTuple):
             )
         order, size = _shuffled(shapes[0][0]), self.batch_size or BATCH_SIZE
         starts = range(0, len(order), size)
-        return (_rows(data, order[i : i + size]) for i in starts), len(starts)
-
-
-def is_arrays(data: Any) -> bool:
-    """Whether `data` holds samples, and not batches."""
-    return isinstance(data, list | tuple | dict) or hasattr(data, "shape")
+        return (arrays.take_rows(data, order[i : i + size]) for i in starts), len(starts)
 
 
 def is_dataset(data: Any) -> bool:
     return isinstance(data, _DATASETS)
-
-
-def samples(arrays: Any, count: int) -> Iterator[Any]:
-    """`count` samples from the first to the last."""
-    leaves = [a for a in tf.nest.flatten(_arrays(arrays)) if a is not None and len(a.shape)]
-    lengths = [leaf.shape[0] for leaf in leaves]
-    for place in np.linspace(0, 1, count) if all(lengths) else ():
-        rows = (np.array([int(place * (n - 1))]) for n in lengths)
-        yield list(map(_rows, leaves, rows))
 
 
 def in_order(data: Any) -> Iterator[Any]:
@@ -153,7 +141,7 @@ def in_order(data: Any) -> Iterator[Any]:
 
 
 def is_known_to_end(data: Any) -> bool:
-    return is_arrays(data) or length(data) >= 0
+    return arrays.is_arrays(data) or length(data) >= 0
 
 
 def _share(batch: Any, strategy: tf.distribute.Strategy) -> Any:
@@ -164,7 +152,7 @@ def _share(batch: Any, strategy: tf.distribute.Strategy) -> Any:
 
     def own(context: Any) -> Any:
         size = -(-len(rows) // context.num_replicas_in_sync)
-        return _rows(batch, rows[context.replica_id_in_sync_group * size :][:size])
+        return arrays.take_rows(batch, rows[context.replica_id_in_sync_group * size :][:size])
 
     return strategy.experimental_distribute_values_from_function(own)
 
@@ -175,11 +163,6 @@ def _blank(model: Layer, strategy: tf.distribute.Strategy) -> Any:
         return None
     x = tf.nest.map_structure(lambda s: tf.zeros([s.shape[0] or 1, *s.shape[1:]], s.dtype), specs)
     return _share(x, strategy)
-
-
-def _preprocesses(model: Layer) -> bool:
-    """A KerasHub task runs its preprocessor in `fit`, and not in `call`."""
-    return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", 1) is not None
 
 
 def length(data: Any) -> int:
@@ -202,9 +185,9 @@ def _shuffled(count: int) -> np.ndarray:
 
 def _distributed(model: Layer, data: Any, strategy: tf.distribute.Strategy) -> Any:
     if isinstance(data, tf.data.Dataset):
-        data = data.map(model.preprocess_samples) if _preprocesses(model) else data
+        data = data.map(model.preprocess_samples) if unpacking.preprocesses(model) else data
         return strategy.experimental_distribute_dataset(data)
-    if _preprocesses(model):
+    if unpacking.preprocesses(model):
         raise ValueError(
             f"The preprocessor of '{model.name}' cannot run on a distributed dataset. Pass the "
             "`tf.data.Dataset` itself, as you do to `fit`."
@@ -218,87 +201,3 @@ def _epoch(data: Any, count: int, steps: int | None) -> Iterator[Any]:
     indices = (range(steps or 0) if count < 0 else _shuffled(count).tolist())[:steps]
     yield from (data[index] for index in indices)
     data.on_epoch_end()
-
-
-def _arrays(data: Any) -> Any:
-    """`data`, with leaves that can be indexed by rows."""
-    if isinstance(data, dict):
-        return {key: _arrays(value) for key, value in data.items()}
-    if isinstance(data, list) and not any(hasattr(a, "shape") for a in tf.nest.flatten(data)):
-        return np.asarray(data)
-    if isinstance(data, list | tuple):
-        return (list if isinstance(data, list) else tuple)(map(_arrays, data))
-    if hasattr(data, "iloc"):
-        return data.to_numpy()
-    if hasattr(data, "tocsr"):
-        return data.tocsr()
-    return data if data is None or hasattr(data, "shape") else np.asarray(data)
-
-
-def _inputs_among(model: Layer, data: Any) -> Any:
-    if not isinstance(data, list | tuple):
-        return data
-    _refuse_batches(model, data)
-    alone = isinstance(data, tuple) and len(data) == 1
-    return data[0] if alone or _has_targets(model, data) else data
-
-
-def _refuse_batches(model: Layer, data: Any) -> None:
-    """Keras would take the first of several batches for the input, and drop the others."""
-    specs = private_calls.input_specs(model)
-    if isinstance(data, list) and data and isinstance(data[0], tuple):
-        unclear = True
-    elif specs is None or not _has_targets(model, data):
-        unclear = False
-    else:
-        # Only the shapes can tell [x, y] from two batches.
-        forms = [[np.shape(a)[1:] for a in tf.nest.flatten(entry)] for entry in data[1:]]
-        wanted = [spec.shape[1:] for spec in tf.nest.flatten(specs)]
-        like_inputs = any(
-            len(form) == len(wanted) and all(map(tf.TensorShape.is_compatible_with, wanted, form))
-            for form in forms
-        )
-        unclear = len(data) > 3 or (isinstance(data, list) and like_inputs)
-    if unclear:
-        raise ValueError(
-            "A list holds one array for each input of the model, and a tuple is (x, y) or (x, y, "
-            "sample_weight). For a list of batches, pass `iter(data)`. "
-            f"Received: a {type(data).__name__} of {len(data)}"
-        )
-
-
-def _lists_targets(model: Layer, batch: list[Any]) -> bool:
-    """Whether a list is [x, y], as a PyTorch loader gives it, and not the model's inputs."""
-    if _preprocesses(model):  # A flat list may be one batch of texts.
-        return len(batch) in (2, 3) and not isinstance(batch[0], str | bytes)
-    return _has_targets(model, batch)
-
-
-def _has_targets(model: Layer, data: Any) -> bool:
-    specs = private_calls.input_specs(model)
-    if specs is None:
-        return isinstance(data, tuple)
-    return len(tf.nest.flatten(data)) > len(tf.nest.flatten(specs))
-
-
-def _rows(arrays: Any, rows: np.ndarray) -> Any:
-    def take(array: Any) -> Any:
-        if isinstance(array, tf.SparseTensor):
-            rest = array.shape[1:].as_list()
-            cuts = [(0, 0), *((row, 1) for row in rows)]
-            parts = [tf.sparse.slice(array, [i] + [0] * len(rest), [n, *rest]) for i, n in cuts]
-            return tf.sparse.concat(0, parts)
-        if tf.is_tensor(array):
-            return tf.gather(array, rows)
-        # An HDF5 file can be read only in ascending order.
-        return None if array is None else array[np.sort(rows)][rows.argsort().argsort()]
-
-    return tf.nest.map_structure(take, arrays)
-
-
-def _tensor(model: Layer, array: Any) -> Any:
-    if array is None or tf.is_tensor(array):
-        return array
-    array = array.toarray() if hasattr(array, "toarray") else np.asarray(array)
-    narrow = array.dtype == "float64" and model.compute_dtype != "float64"
-    return tf.convert_to_tensor(array.astype(keras.backend.floatx()) if narrow else array)

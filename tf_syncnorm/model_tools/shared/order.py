@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_syncnorm._compat import keras
 from tf_syncnorm.backends.identity import digest
 from tf_syncnorm.backends.strategy.devices import spans_processes
-from tf_syncnorm.model_tools.shared import batches, private_datasets
+from tf_syncnorm.model_tools.shared import arrays, batches, private_datasets
 from tf_syncnorm.model_tools.shared.job import Job
 
 # How many elements the workers compare, and how many values of each.
@@ -54,8 +54,8 @@ def _cause(job: Job, data: Any) -> str | None:
             return cause
         else:
             parts = private_datasets.repeatable_parts(data)
-    elif batches.is_arrays(data):
-        parts = [batches.samples(data, _ELEMENTS)]
+    elif arrays.is_arrays(data):
+        parts = [arrays.samples(data, _ELEMENTS)]
     elif isinstance(data, keras.utils.Sequence):
         parts = [batches.in_order(data)]
     elif isinstance(data, Iterator):

@@ -12,7 +12,8 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import lists
 from tf_syncnorm.layers.epilogue import activation_of
 from tf_syncnorm.layers.group_norm import GroupNormalization
-from tf_syncnorm.layers.parallel import Parallel, options_for
+from tf_syncnorm.layers.parallel import Parallel
+from tf_syncnorm.layers.parallel.dispatch import options_for
 from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.layers.shards import LayerCall
 from tf_syncnorm.model_tools.shared import masks, private_graphs, rewiring, tree

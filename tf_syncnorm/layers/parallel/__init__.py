@@ -1,28 +1,23 @@
 """Separate norm layers that send their statistics in one message."""
 
-import inspect
-import math
 import warnings
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras, models, saving
-from tf_syncnorm._compat.masks import attached_mask, autocast, propagated
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import lists, modes, nesting
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.layers.inputs import align_mask, channel_axes
+from tf_syncnorm.layers.parallel import dispatch
 from tf_syncnorm.layers.recompute import Recompute
-from tf_syncnorm.layers.shards import LayerCall, sync_settings, uses_batch
+from tf_syncnorm.layers.shards import LayerCall
 
 _SPLIT = (
     "{} would become separate layers, one in this `Parallel` and one elsewhere. Only a `.keras` "
     "file keeps such a layer whole: save and load one, or give each layer to one `Parallel` alone."
 )
-_NORMS = keras.layers.BatchNormalization, keras.layers.GroupNormalization
 
 
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
@@ -113,7 +108,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         return [layer.compute_output_spec(x) for layer, x in zip(self.layers, inputs, strict=True)]
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> list[Any]:
-        entries = zip(self.layers, inputs, _masks(inputs, mask), strict=True)
+        entries = zip(self.layers, inputs, dispatch.masks(inputs, mask), strict=True)
         return [
             layer.compute_mask(x, own) if layer.supports_masking else None
             for layer, x, own in entries
@@ -178,13 +173,13 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
                 f"`shortcut` needs a list with an entry for each of the {len(inputs)} inputs: use "
                 f"None for one that has none. Received: shortcut={shortcut!r}"
             )
-        calls = list(map(LayerCall, self.layers, inputs, _masks(inputs, mask), shortcut))
+        calls = list(map(LayerCall, self.layers, inputs, dispatch.masks(inputs, mask), shortcut))
         # For a tensor flag, each branch of the `tf.cond` hands on its own value.
         off = False if tf.is_tensor(training) else training
         outputs: list[Any] = modes.by_flag(
             training,
-            lambda: _train(calls),
-            lambda: [_alone(i, calls, off) for i in range(len(calls))],
+            lambda: dispatch.train(calls),
+            lambda: [dispatch.call_alone(i, calls, off) for i in range(len(calls))],
         )
         return outputs
 
@@ -209,20 +204,6 @@ def _held(holder: Layer) -> Iterator[tuple[Layer, Layer]]:
         yield from _held(layer)
 
 
-def message_key(layer: Layer) -> Hashable:
-    """Layers with equal keys can share a message. None for a layer that cannot share one."""
-    plain = (
-        isinstance(layer, BatchNormalization)
-        and type(layer).call is BatchNormalization.call
-        and type(layer).__call__ is BatchNormalization.__call__
-        and layer.activity_regularizer is None
-        and not getattr(layer, "renorm", False)
-    )
-    if plain and layer.synchronized and uses_batch(layer):
-        return sync_settings(layer), layer.compute_dtype == "float64"
-    return None
-
-
 def _admit_entry(layer: Layer, x: Any) -> Any:
     if isinstance(layer, Parallel):
         return layer._admit(x)
@@ -230,86 +211,12 @@ def _admit_entry(layer: Layer, x: Any) -> Any:
         raise ValueError(f"It must be a tensor, or a list of them. Received: {x!r}")
     if isinstance(layer, BatchNormalization):
         return layer._admit(x)
-    if lists.is_list(x) and isinstance(layer, _NORMS):
+    if lists.is_list(x) and isinstance(layer, dispatch.NORMS):
         raise ValueError(
             f"'{layer.name}' takes one tensor: repeat it in `layers`, once for each map. "
             f"Received: a list of {len(x)}"
         )
     return x
-
-
-def _masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
-    """Keras hands over the masks that it propagates only if the caller has passed none at all."""
-    return [
-        attached_mask(x) if own is None else own
-        for x, own in zip(inputs, lists.masks(inputs, mask), strict=True)
-    ]
-
-
-def _train(calls: list[LayerCall]) -> list[Any]:
-    outputs: dict[int, Any] = {}
-    sharing: defaultdict[Hashable, dict[int, LayerCall]] = defaultdict(dict)
-    for index, (layer, inputs, mask, shortcut) in enumerate(calls):
-        if key := message_key(layer):
-            with lists.entry(index):
-                _check_fit(calls[index])
-            cast = tf.nest.map_structure(lambda x, own=layer: autocast(own, x), inputs)
-            # Without autocast, the input's dtype decides that of the message.
-            wide = tf.nest.flatten(cast)[0].dtype == tf.float64
-            sharing[key, wide][index] = LayerCall(
-                layer, cast, layer._mask_beside(shortcut, cast, mask), shortcut
-            )
-        else:
-            outputs[index] = _alone(index, calls, True)
-    for members in sharing.values():
-        together = list(members.values())
-        outputs |= zip(members, together[0].layer._train(together), strict=True)
-    return [outputs[index] for index in range(len(calls))]
-
-
-def _alone(index: int, calls: list[LayerCall], training: Any) -> Any:
-    call = calls[index]
-    with lists.entry(index):
-        return call.layer(call.inputs, **options_for(call, training))
-
-
-def options_for(call: LayerCall, training: Any) -> dict[str, Any]:
-    """The keyword arguments with which `Parallel` calls one of its layers on its own."""
-    layer, inputs, mask, shortcut = call
-    takes = inspect.signature(layer.call).parameters
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in takes.values())
-    options = {} if shortcut is None else {"shortcut": shortcut}
-    if "training" in takes or (takes_any and training is not None):
-        options["training"] = training
-    if not lists.has_mask(mask):
-        return options
-    # Keras itself hands a propagated mask to the layers that it should reach.
-    if "mask" in takes or (takes_any and mask is not attached_mask(inputs)):
-        options["mask"] = mask
-    elif isinstance(layer, _NORMS) and not (lists.is_list(inputs) or propagated(inputs, mask)):
-        raise ValueError(
-            f"The `call` of '{layer.name}' takes no `mask`, so the padding would count in its "
-            "statistics. Use a layer that takes one, or put None in its place in the list of masks."
-        )
-    return options
-
-
-def _check_fit(call: LayerCall) -> None:
-    """A shared call skips Keras's check of the input, and its own errors would name no entry."""
-    layer, spec = call.layer, tf.nest.flatten(call.layer.input_spec)[0]
-
-    def check(x: Any, mask: Any) -> None:
-        if x.shape.rank != spec.ndim or any(x.shape[a] != n for a, n in spec.axes.items()):
-            raise ValueError(
-                f"'{layer.name}' was built for {math.prod(spec.axes.values())} channels "
-                f"and rank {spec.ndim}: put the inputs in the order of the layers. "
-                f"Received: shape {x.shape}"
-            )
-        if mask is not None and not isinstance(x, tf.RaggedTensor):
-            leading = propagated(x, mask)
-            align_mask(mask, x, channel_axes(layer.axis, x.shape), leading=leading)
-
-    lists.each(check, call.inputs, call.mask)
 
 
 def _holds_synchronized(layer: Layer) -> bool:
