@@ -142,11 +142,11 @@ def test_a_patch_that_does_not_apply_is_an_error(tmp_path, patch, text):
 
 def test_each_patch_gives_its_reason_and_a_change_to_it_asks_for_a_new_wheel(tmp_path, monkeypatch):
     monkeypatch.setattr(tool, "PATCHES", shutil.copytree(tool.PATCHES, tmp_path / "patches"))
-    keys = [tool.fingerprint("tensorflow-2.22.0", {})]
+    keys = [tool.wheel_key("tensorflow-2.22.0", {})]
     for file in tool.PATCHES.glob("*.*"):
         assert file.read_text().partition("--- a/")[0].strip(), file
         file.write_text(file.read_text() + "\n")
-        keys.append(tool.fingerprint("tensorflow-2.22.0", {}))
+        keys.append(tool.wheel_key("tensorflow-2.22.0", {}))
     assert len(set(keys)) == len(keys) > 1
 
 

@@ -61,7 +61,7 @@ class Cluster:
         lines = [json.dumps(value), *[""] * (len(self.ranks) - 1)]
         # As floats, which every collective library can carry.
         codes = [tf.constant(list(f"{line}\n".encode()), tf.float32) for line in lines]
-        text = self.strategy.gather(spread(self.strategy, codes), 0).numpy().astype(np.uint8)
+        text = self.strategy.gather(per_replica(self.strategy, codes), 0).numpy().astype(np.uint8)
         return [json.loads(line) for line in text.tobytes().splitlines() if line]
 
     def facts(self) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def devices(count: int, megabytes: int = 512) -> list[str]:
     return [f"{'GPU' if gpus else 'CPU'}:{i}" for i in range(count)]
 
 
-def spread(strategy: tf.distribute.Strategy, values: list[Any]) -> Any:
+def per_replica(strategy: tf.distribute.Strategy, values: list[Any]) -> Any:
     """One of `values` for each replica of this process."""
     rest = iter(values)
     return strategy.experimental_distribute_values_from_function(lambda _: next(rest))

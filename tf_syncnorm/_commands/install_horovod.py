@@ -161,7 +161,7 @@ def build_settings(tensorflow: str, cpu: bool) -> dict[str, str]:
     return settings | gpu_settings(tensorflow, cpu) | given
 
 
-def fingerprint(tensorflow: str, settings: dict[str, str]) -> str:
+def wheel_key(tensorflow: str, settings: dict[str, str]) -> str:
     """A wheel fits one TensorFlow build, one choice of transports and one set of patches."""
     files = sorted([*PATCHES.glob("*.patch"), PATCHES / "keras3.py"])
     parts = [tensorflow, sorted(settings.items()), [file.read_bytes() for file in files]]
@@ -269,7 +269,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     tensorflow = tensorflow_build()
     settings = build_settings(tensorflow, arguments.cpu)
-    key = fingerprint(tensorflow, settings)
+    key = wheel_key(tensorflow, settings)
     settings["HOROVOD_LOCAL_VERSION"] = f"syncnorm{key}"
     if not arguments.replace and (version := working_version()):
         if version == f"{VERSION}+syncnorm{key}":

@@ -51,9 +51,9 @@ def _normalise(
     deviation = np.sqrt(variance + 1e-3)  # The layers' default epsilon.
     normal = (x - mean) / deviation
     # Padding may hold NaN, which reaches no gradient.
-    usable, slope = np.where(keep | np.isfinite(x), normal, 0), dy * gamma
-    through_statistics = average(slope) + usable * average(slope * usable)
-    dx = (slope - np.where(keep, through_statistics, 0)) / deviation
+    usable, dnormal = np.where(keep | np.isfinite(x), normal, 0), dy * gamma
+    through_statistics = average(dnormal) + usable * average(dnormal * usable)
+    dx = (dnormal - np.where(keep, through_statistics, 0)) / deviation
     each_element = {"y": normal * gamma + beta, "dx": dx, "dgamma": dy * usable, "dbeta": dy}
     return each_element, [count, mean, variance]
 

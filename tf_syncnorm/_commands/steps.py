@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_syncnorm._commands.cases import Case, assert_close, cases, moving_statistics
-from tf_syncnorm._commands.clusters import Cluster, spread
+from tf_syncnorm._commands.clusters import Cluster, per_replica
 from tf_syncnorm._compat.weights import copies
 
 # The compact set runs in the mode that `fit` uses, and only its core in the other modes.
@@ -70,7 +70,7 @@ def faults(cluster: Cluster, case: Case, mode: str) -> Iterator[str]:
         replica = tf.function(step, jit_compile=True) if mode == "jit_compile" else step
         return strategy.run(replica, inputs)
 
-    inputs = spread(strategy, [case.inputs(rank) for rank in cluster.ranks])
+    inputs = per_replica(strategy, [case.inputs(rank) for rank in cluster.ranks])
     results = (run if mode == "eager" else tf.function(run, autograph=False))(inputs)
     moving = moving_statistics(layer, lambda weight: np.array([c.numpy() for c in copies(weight)]))
     expected = case.expected()

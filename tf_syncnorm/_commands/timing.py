@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tf_syncnorm import backends
 from tf_syncnorm._commands import steps
-from tf_syncnorm._commands.clusters import Cluster, spread
+from tf_syncnorm._commands.clusters import Cluster, per_replica
 from tf_syncnorm._compat import keras
 from tf_syncnorm.backends.identity import Caller
 
@@ -77,7 +77,9 @@ class Inputs:
 
     def job(self, function: Callable[[tf.Tensor, tf.Tensor], Any]) -> Job:
         def run() -> Any:
-            values = spread(self.strategy, [(x.value(), dy.value()) for x, dy in self.variables])
+            values = per_replica(
+                self.strategy, [(x.value(), dy.value()) for x, dy in self.variables]
+            )
             replica = tf.autograph.experimental.do_not_convert(lambda x, dy: function(x, dy))
             return run_flat(self.strategy, replica, values)
 

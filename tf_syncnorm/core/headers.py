@@ -10,7 +10,7 @@ float32 adds exactly for 16,384 replicas.
 | 1 to 10  | fingerprints | Two digits for each of the five in `backends/identity.py`.           |
 | 11       | call         | A number that differs between the calls in a trace.                  |
 | 12       | sample       | Some values of the forward total, which differ from run to run.      |
-| 13 to 16 | `CLAIM`      | The instance keys that a worker would reuse: `instance_keys.py`.     |
+| 13 to 16 | key proposal | The instance keys that a worker would reuse: `instance_keys.py`.     |
 | 17 to 22 | `OFFER`      | The agreement on the direct exchange: `native/src/exchange_link.h`.  |
 
 A backward message takes its call and its sample from the forward total, which is the same on all
@@ -26,8 +26,8 @@ import tensorflow as tf
 from tf_syncnorm.core.statistics import kept, sizes
 
 BASE = 1024
-_CALL, _SAMPLE, SIZE = 11, 12, 23
-CLAIM, OFFER = slice(13, 17), slice(17, SIZE)
+_CALL, _CHECKSUM, SIZE = 11, 12, 23
+KEY_PROPOSAL, OFFER = slice(13, 17), slice(17, SIZE)
 SEATED = OFFER.start + 1  # Counts the replicas that have opened their shared memory.
 
 
@@ -61,10 +61,10 @@ def values(fingerprints: Sequence[int], call: int) -> list[int]:
 def seal(message: tf.Tensor, header: Header | None) -> tf.Tensor:
     if header is None:
         return message
-    parts = [[*header.values, *[0] * (SIZE - _SAMPLE)]]
+    parts = [[*header.values, *[0] * (SIZE - _CHECKSUM)]]
     if header.forward_total is not None:
-        ticket = tf.cast(_ticket(tf.stop_gradient(header.forward_total)), message.dtype)
-        parts = [header.values[:_CALL], ticket, [0] * (SIZE - CLAIM.start)]
+        fields = tf.cast(_forward_fields(tf.stop_gradient(header.forward_total)), message.dtype)
+        parts = [header.values[:_CALL], fields, [0] * (SIZE - KEY_PROPOSAL.start)]
     sealed = tf.concat([*(tf.convert_to_tensor(p, message.dtype) for p in parts), message], 0)
     if header.watch:
         header.watch.leave(sealed)
@@ -79,28 +79,28 @@ def unseal(
         return total, None
     if header.watch:
         header.watch.arrive(total)
-    sums = total[: CLAIM.start]
+    sums = total[: KEY_PROPOSAL.start]
     # A Horovod rank that has joined sends zeros, so the senders count themselves.
-    expected = sums[0] * sent[: CLAIM.start]
+    expected = sums[0] * sent[: KEY_PROPOSAL.start]
     equal = tf.equal(sums, expected)
     made, by_making, by_name, by_use, by_name_and_use = tf.unstack(
         tf.reduce_all(tf.reshape(equal[1:_CALL], [5, 2]), 1)
     )
     matched = (sums[0] >= 1) & tf.where(made, by_making | by_name, by_use | by_name_and_use)
     if not header.forward:
-        error = tf.abs(sums[_SAMPLE] - expected[_SAMPLE])
-        matched &= equal[_CALL] & (error <= 1e-3 * expected[_SAMPLE])
+        error = tf.abs(sums[_CHECKSUM] - expected[_CHECKSUM])
+        matched &= equal[_CALL] & (error <= 1e-3 * expected[_CHECKSUM])
     # 0 / 0, because a constant NaN would trip `enable_check_numerics`.
     one = tf.cast(matched, total.dtype)
     return total[SIZE:] * (one / one), matched
 
 
-def with_claim(sealed: tf.Tensor, claim: tf.Tensor) -> tf.Tensor:
-    claim.set_shape([CLAIM.stop - CLAIM.start])
-    return tf.concat([sealed[: CLAIM.start], claim, sealed[CLAIM.stop :]], 0)
+def with_key_proposal(sealed: tf.Tensor, proposal: tf.Tensor) -> tf.Tensor:
+    proposal.set_shape([KEY_PROPOSAL.stop - KEY_PROPOSAL.start])
+    return tf.concat([sealed[: KEY_PROPOSAL.start], proposal, sealed[KEY_PROPOSAL.stop :]], 0)
 
 
-def _ticket(total: tf.Tensor) -> tf.Tensor:
+def _forward_fields(total: tf.Tensor) -> tf.Tensor:
     stride = (sizes(total)[0] - SIZE + 15) // 16
-    sample = tf.reduce_sum(tf.abs(total[SIZE::stride]))
-    return tf.stack([total[_CALL] % BASE, kept(sample, sample < 1e30)])
+    checksum = tf.reduce_sum(tf.abs(total[SIZE::stride]))
+    return tf.stack([total[_CALL] % BASE, kept(checksum, checksum < 1e30)])

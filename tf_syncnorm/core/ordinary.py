@@ -11,7 +11,16 @@ import tensorflow as tf
 
 from tf_syncnorm.core import headers
 from tf_syncnorm.core.headers import Header
-from tf_syncnorm.core.seam import Applied, Gradients, Maybe, Norm, Plan, Reply, Shares, Upstream
+from tf_syncnorm.core.seam import (
+    Applied,
+    Gradients,
+    LocalGradients,
+    Maybe,
+    Norm,
+    Plan,
+    Reply,
+    Upstream,
+)
 from tf_syncnorm.core.statistics import (
     Axes,
     Moments,
@@ -26,7 +35,7 @@ from tf_syncnorm.core.statistics import (
 )
 
 # The most values that TensorFlow may add one after the other in float32.
-_RUN = 2048
+_LONGEST_FLOAT32_SUM = 2048
 
 
 def statistics(norm: Norm, plan: Plan, header: Header | None) -> tf.Tensor:
@@ -38,7 +47,7 @@ def statistics(norm: Norm, plan: Plan, header: Header | None) -> tf.Tensor:
 
     count = _count(norm, plan)
     mean = rounded_once(mean_of(map(kept, maps, masks)))
-    centred = list(map(kept, (x - _spread(norm, mean) for x in maps), masks))
+    centred = list(map(kept, (x - _broadcastable(norm, mean) for x in maps), masks))
     residual = mean_of(centred)
     variance = non_negative(mean_of(map(tf.square, centred)) - residual * residual)
     moments = Moments(count + tf.zeros_like(mean), mean, residual, variance)
@@ -49,45 +58,49 @@ def apply(norm: Norm, plan: Plan, reply: Reply) -> Applied:
     moments, overall, matched = received(norm, plan, reply)
     if norm.moving:
         norm.moving.update(overall)
-    line = _Line.of(norm, moments)
-    ys = (_activate(norm, line.at(norm, index)) for index in range(len(norm.maps)))
+    affine = _Affine.of(norm, moments)
+    ys = (_activate(norm, affine.z(norm, index)) for index in range(len(norm.maps)))
     return Applied([tf.cast(y, norm.maps[0].dtype) for y in ys], tf.stack(moments), matched)
 
 
-def backward_sums(norm: Norm, plan: Plan, upstream: Upstream, header: Header | None) -> Shares:
+def backward_sums(
+    norm: Norm, plan: Plan, upstream: Upstream, header: Header | None
+) -> LocalGradients:
     moments = Moments.unstack(upstream.moments)
-    line = _Line.of(norm, moments)
-    dys, centred = _before_activation(norm, line, upstream), _centred(norm, line)
+    affine = _Affine.of(norm, moments)
+    dys, centred = _activation_gradients(norm, affine, upstream), _centred(norm, affine)
     dbeta = _sum(norm, plan, dys)
     dgamma = _sum(norm, plan, map(tf.multiply, dys, centred)) - moments.residual * dbeta
-    dgamma *= line.inverse
-    slopes = [dbeta * -line.scale, dgamma * line.scale * (-0.5 * line.inverse)]
+    dgamma *= affine.invstd
+    dstatistics = [dbeta * -affine.scale, dgamma * affine.scale * (-0.5 * affine.invstd)]
     if upstream.dmoments is not None:
         given = Moments.unstack(upstream.dmoments)
-        slopes = [slopes[0] + given.mean, slopes[1] + given.variance]
-    message = plan.codec.encode_gradients(tf.stack([_pooled(norm, own) for own in slopes]))
-    dweights = _like(norm, dgamma, norm.gamma), _like(norm, dbeta, norm.beta)
-    return Shares(headers.seal(message, header), *dweights)
+        dstatistics = [dstatistics[0] + given.mean, dstatistics[1] + given.variance]
+    message = plan.codec.encode_gradients(tf.stack([_pooled(norm, own) for own in dstatistics]))
+    dweights = _weight_gradient(norm, dgamma, norm.gamma), _weight_gradient(norm, dbeta, norm.beta)
+    return LocalGradients(headers.seal(message, header), *dweights)
 
 
 def backward_apply(norm: Norm, plan: Plan, upstream: Upstream, reply: Reply) -> Gradients:
     moments, dtype = Moments.unstack(upstream.moments), norm.maps[0].dtype
-    line, (message, matched) = _Line.of(norm, moments), _own_part(norm, plan, reply)
+    affine, (message, matched) = _Affine.of(norm, moments), _own_part(norm, plan, reply)
     totals = tf.unstack(plan.codec.decode_gradients(message, norm.shape), 2)
     dmean, dvariance = (per_element(total, moments.count) for total in totals)
     slope = 2 * dvariance
     scale, slope, offset = (
-        _spread(norm, own) for own in (line.scale, slope, dmean - moments.residual * slope)
+        _broadcastable(norm, own) for own in (affine.scale, slope, dmean - moments.residual * slope)
     )
-    dys, dxs, dmasks = _before_activation(norm, line, upstream), [], list[Maybe]()
-    for dy, centred, mask in zip(dys, _centred(norm, line), norm.masks, strict=True):
-        through = _weighted(kept(centred * slope + offset, mask), mask)
-        dxs.append(tf.cast(dy * scale + through, dtype))
+    dys, dxs, dmasks = _activation_gradients(norm, affine, upstream), [], list[Maybe]()
+    for dy, centred, mask in zip(dys, _centred(norm, affine), norm.masks, strict=True):
+        via_statistics = _weighted(kept(centred * slope + offset, mask), mask)
+        dxs.append(tf.cast(dy * scale + via_statistics, dtype))
         dmasks.append(None)
         if mask is not None and mask.dtype != tf.bool:
-            centred -= _spread(norm, moments.residual)
-            squares = centred * centred - _spread(norm, moments.variance)
-            dmasks[-1] = centred * _spread(norm, dmean) + squares * _spread(norm, dvariance)
+            centred -= _broadcastable(norm, moments.residual)
+            squares = centred * centred - _broadcastable(norm, moments.variance)
+            dmasks[-1] = centred * _broadcastable(norm, dmean) + squares * _broadcastable(
+                norm, dvariance
+            )
     return Gradients(dxs, dmasks, [tf.cast(dy, dtype) for dy in dys if norm.shortcuts], matched)
 
 
@@ -97,27 +110,27 @@ def received(norm: Norm, plan: Plan, reply: Reply) -> tuple[Moments, Moments, Ma
     return *plan.codec.decode(message, norm.shape), matched
 
 
-class _Line(NamedTuple):
+class _Affine(NamedTuple):
     """What the activation gets is `(x - mean) * scale + shift + shortcut`."""
 
     mean: tf.Tensor
-    inverse: tf.Tensor
+    invstd: tf.Tensor
     scale: tf.Tensor
     shift: tf.Tensor
 
     @classmethod
-    def of(cls, norm: Norm, moments: Moments) -> "_Line":
+    def of(cls, norm: Norm, moments: Moments) -> "_Affine":
         shape = norm.shape[bool(norm.groups) :]
-        inverse = scale = inverse_deviation(moments.variance, norm.epsilon)
+        invstd = scale = inverse_deviation(moments.variance, norm.epsilon)
         if norm.gamma is not None:
-            scale = inverse * shaped(norm.gamma, shape)
+            scale = invstd * shaped(norm.gamma, shape)
         beta = 0 if norm.beta is None else shaped(norm.beta, shape)
-        return cls(moments.mean, inverse, scale, beta - moments.residual * scale)
+        return cls(moments.mean, invstd, scale, beta - moments.residual * scale)
 
-    def at(self, norm: Norm, index: int, centred: Maybe = None) -> tf.Tensor:
+    def z(self, norm: Norm, index: int, centred: Maybe = None) -> tf.Tensor:
         if centred is None:
-            centred = tf.cast(norm.maps[index], self.mean.dtype) - _spread(norm, self.mean)
-        z = centred * _spread(norm, self.scale) + _spread(norm, self.shift)
+            centred = tf.cast(norm.maps[index], self.mean.dtype) - _broadcastable(norm, self.mean)
+        z = centred * _broadcastable(norm, self.scale) + _broadcastable(norm, self.shift)
         if not norm.shortcuts:
             return z
         # Unlike `+`, this refuses a shape that would only broadcast.
@@ -135,15 +148,15 @@ def _activate(norm: Norm, z: tf.Tensor) -> tf.Tensor:
     return z if cap == math.inf else tf.where(z >= cap, tf.constant(cap, z.dtype), z)
 
 
-def _before_activation(norm: Norm, line: _Line, upstream: Upstream) -> list[tf.Tensor]:
+def _activation_gradients(norm: Norm, affine: _Affine, upstream: Upstream) -> list[tf.Tensor]:
     """The gradients of what the activation got."""
     dys = _widened(upstream.dys)
     if norm.activation is None:
         return dys
     swish, leak, cap = norm.activation
-    for index, (centred, mask) in enumerate(zip(_centred(norm, line), norm.masks, strict=True)):
-        z = line.at(norm, index, centred)
-        z = kept(z, _sound(z, mask))
+    for index, (centred, mask) in enumerate(zip(_centred(norm, affine), norm.masks, strict=True)):
+        z = affine.z(norm, index, centred)
+        z = kept(z, _safe(z, mask))
         if swish:
             sigmoid = tf.sigmoid(z)
             dys[index] *= sigmoid * (1 + z * (1 - sigmoid))
@@ -153,21 +166,21 @@ def _before_activation(norm: Norm, line: _Line, upstream: Upstream) -> list[tf.T
     return dys
 
 
-def _centred(norm: Norm, line: _Line) -> list[tf.Tensor]:
+def _centred(norm: Norm, affine: _Affine) -> list[tf.Tensor]:
     pairs = zip(_widened(norm.maps), norm.masks, strict=True)
-    return [kept(x - _spread(norm, line.mean), _sound(x, mask)) for x, mask in pairs]
+    return [kept(x - _broadcastable(norm, affine.mean), _safe(x, mask)) for x, mask in pairs]
 
 
-def _sound(values: tf.Tensor, mask: Maybe) -> Maybe:
+def _safe(values: tf.Tensor, mask: Maybe) -> Maybe:
     """A masked element that holds NaN gets dy = 0, and 0 * NaN would still spread."""
     return None if mask is None else tf.cast(mask, tf.bool) | tf.math.is_finite(values)
 
 
 def _own_part(norm: Norm, plan: Plan, reply: Reply) -> tuple[tf.Tensor, Maybe]:
     total, matched = headers.unseal(*reply)
-    if plan.width == norm.width:
+    if plan.message_width == norm.width:
         return total, matched
-    each = sizes(total)[-1] // plan.width
+    each = sizes(total)[-1] // plan.message_width
     return total[..., each * plan.start : each * (plan.start + norm.width)], matched
 
 
@@ -210,8 +223,10 @@ def _sum_without_drift(values: tf.Tensor, axes: Axes) -> tf.Tensor:
     if not first:
         size = values.shape[axes[-1]]
         if size is None:  # A comparison would make the host wait for a GPU.
-            first = tf.constant(axes[-1:])[: _RUN // (tf.shape(values)[axes[-1]] + 1)]
-        elif size < _RUN:
+            first = tf.constant(axes[-1:])[
+                : _LONGEST_FLOAT32_SUM // (tf.shape(values)[axes[-1]] + 1)
+            ]
+        elif size < _LONGEST_FLOAT32_SUM:
             first = [axes[-1]]
     partial = tf.cast(tf.reduce_sum(values, first, keepdims=True), tf.float64)
     shape = [size for a, size in enumerate(values.shape) if a not in axes]
@@ -231,7 +246,7 @@ def _pooled(norm: Norm, values: tf.Tensor) -> tf.Tensor:
     return total
 
 
-def _spread(norm: Norm, statistic: tf.Tensor) -> tf.Tensor:
+def _broadcastable(norm: Norm, statistic: tf.Tensor) -> tf.Tensor:
     """`statistic`, ready to broadcast against the maps."""
     axes, shape = _axes(norm), norm.maps[0].shape
     if axes == tuple(range(len(axes))):
@@ -240,7 +255,7 @@ def _spread(norm: Norm, statistic: tf.Tensor) -> tf.Tensor:
     return tf.reshape(statistic, wide)
 
 
-def _like(norm: Norm, gradient: tf.Tensor, weight: Maybe) -> Maybe:
+def _weight_gradient(norm: Norm, gradient: tf.Tensor, weight: Maybe) -> Maybe:
     if weight is None:
         return None
     gradient = tf.reduce_sum(gradient, 0) if norm.groups else gradient

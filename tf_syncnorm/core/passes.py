@@ -84,7 +84,7 @@ def run(
     inputs = [x for norm in call.norms for x in _differentiable(norm)]
     results = call.split(replicas.attach(call.forward, inputs, call.backward))
     call.release(results)
-    return call.noting_use(results) if len(norms) > 1 else results
+    return call.tracking_use(results) if len(norms) > 1 else results
 
 
 def check_not_recomputed() -> None:
@@ -107,7 +107,7 @@ class _Pass:
         self.plans = [Plan(replicas.codec, start, width, tracing.in_xla()) for start in starts]
         self.moves = any(norm.moving for norm in norms)
         self.used: set[int] = set()
-        self.noted: list[tf.Tensor] = []
+        self.tracked: list[tf.Tensor] = []
 
     def forward(self) -> Tensors:
         norms, plans = self.norms, self.plans
@@ -140,16 +140,16 @@ class _Pass:
         kernels = choice.backward_kernels(self.kernels)
         plans = self.plans
         norms = [own._replace(maps=[*own.maps], shortcuts=[*own.shortcuts]) for own in self.norms]
-        moments = self.noted or [own.moments for own in self.split(outputs)]
+        moments = self.tracked or [own.moments for own in self.split(outputs)]
         upstreams = list(map(_upstream, norms, moments, self.split(incoming)))
         used, self.used = self.used or set(range(len(norms))), set()
         phase = Phase(1, tuple(index for index in range(len(norms)) if index not in used))
 
         heads = self._headers(phase)
-        shares = list(map(kernels.backward_sums, norms, plans, upstreams, heads))
-        reply = self._exchange([own.message for own in shares], heads[0], phase)
+        local = list(map(kernels.backward_sums, norms, plans, upstreams, heads))
+        reply = self._exchange([own.message for own in local], heads[0], phase)
         found: list[tf.Tensor | None] = []
-        for index, (norm, own) in enumerate(zip(norms, shares, strict=True)):
+        for index, (norm, own) in enumerate(zip(norms, local, strict=True)):
             if index not in used:
                 found += [None] * len(_differentiable(norm))
                 continue
@@ -166,13 +166,13 @@ class _Pass:
             Result([next(rest) for _ in range(len(norm.maps))], next(rest)) for norm in self.norms
         ]
 
-    def noting_use(self, results: list[Result]) -> list[Result]:
+    def tracking_use(self, results: list[Result]) -> list[Result]:
         """A tape hands `backward` zeros for an output that the loss leaves out, not None.
 
         So each norm's outputs pass a step of their own, which the tape visits only if it needs to.
         """
 
-        def noting(index: int, found: Result) -> Result:
+        def tracking(index: int, found: Result) -> Result:
             def backward(_: Tensors, incoming: Tensors) -> Tensors:
                 self.used.add(index)
                 return incoming
@@ -181,10 +181,10 @@ class _Pass:
             *ys, moments = gradients.attach(lambda: outputs, outputs, backward)
             return Result(ys, moments)
 
-        noted = list(itertools.starmap(noting, enumerate(results)))
-        self.noted = [own.moments for own in noted]
-        saved_tensors.keep(*self.noted)
-        return noted
+        tracked = list(itertools.starmap(tracking, enumerate(results)))
+        self.tracked = [own.moments for own in tracked]
+        saved_tensors.keep(*self.tracked)
+        return tracked
 
     def _headers(self, phase: Phase) -> list[Header | None]:
         return [self.replicas.header(phase), *[None] * (len(self.norms) - 1)]

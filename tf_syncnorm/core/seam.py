@@ -77,7 +77,7 @@ class Plan(NamedTuple):
 
     codec: Codec
     start: int
-    width: int
+    message_width: int
     xla: bool
 
 
@@ -105,7 +105,7 @@ class Upstream(NamedTuple):
     dmoments: Maybe
 
 
-class Shares(NamedTuple):
+class LocalGradients(NamedTuple):
     """This shard's part in the gradients of (mean, variance), as a message; of gamma; of beta."""
 
     message: tf.Tensor
@@ -129,7 +129,7 @@ class Kernels(Protocol):
 
     def backward_sums(
         self, norm: Norm, plan: Plan, upstream: Upstream, header: Header | None
-    ) -> Shares: ...
+    ) -> LocalGradients: ...
 
     def backward_apply(
         self, norm: Norm, plan: Plan, upstream: Upstream, reply: Reply

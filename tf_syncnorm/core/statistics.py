@@ -68,8 +68,8 @@ def pool(parts: Moments, all_sum: AllSum) -> Moments:
     count, weighted = tf.unstack(all_sum(tf.stack([parts.count, parts.count * parts.mean])))
     mean = rounded_once(per_element(weighted, count))
     offset = (parts.mean - mean) + parts.residual
-    spread = parts.count * tf.stack([offset, parts.variance + offset * offset])
-    residual, second = tf.unstack(per_element(all_sum(spread), count))
+    deviations = parts.count * tf.stack([offset, parts.variance + offset * offset])
+    residual, second = tf.unstack(per_element(all_sum(deviations), count))
     return Moments(count, mean, residual, non_negative(second - residual * residual))
 
 

@@ -16,7 +16,7 @@ from tf_syncnorm._compat import tracing
 from tf_syncnorm.core.statistics import Axes, dtype_for, kept, sizes
 
 # The most values that are added in float32, where their number is known.
-_LONGEST_RUN = 2**20
+_LONGEST_FLOAT32_SUM = 2**20
 
 
 class Measured:
@@ -45,42 +45,48 @@ class Measured:
         self._maps, self._folded = [tf.cast(x, dtype_for(x)) for x in maps], folded
         self._axes, self._reshaped = axes, 0 in axes and axes != tuple(range(len(axes)))
         # Padding may hold NaN, which would reach the gradient of the statistics.
-        self._sound = [
+        self._safe = [
             None if mask is None else tf.cast(mask, tf.bool) | tf.math.is_finite(x)
             for x, mask in zip(self._maps, masks, strict=True)
         ]
-        data, average = list(map(kept, self._maps, self._sound)), _Average(self._maps, masks, axes)
+        data, average = list(map(kept, self._maps, self._safe)), _Average(self._maps, masks, axes)
         # With the reshapes too, a second step would be one op more than the stock layer has.
         self.mean = average(data, staged=folded and not self._reshaped)
-        mean = self._spread(self.mean)
+        mean = self._broadcastable(self.mean)
         centred = [x - mean for x in data]
         if not folded:
             # A second mean takes out the error of the first.
             residual = average(centred, staged=False)
-            centred, self.mean = [x - self._spread(residual) for x in centred], self.mean + residual
+            centred, self.mean = (
+                [x - self._broadcastable(residual) for x in centred],
+                self.mean + residual,
+            )
         self.variance = average(map(tf.square, map(kept, centred, masks)), staged=True)
         self._data = data if folded else centred
-        self._inverse = _inverse_root(self.variance + epsilon)
-        self.usable = self._inverse > 0
+        self._invstd = _inverse_root(self.variance + epsilon)
+        self.usable = self._invstd > 0
         if average.count is not None:
             self.usable &= average.count > 0
         elif 0 in axes and not folded and not maps[0].shape.num_elements():
             # The mean of an empty batch is NaN, which would reach the gradient of gamma.
-            self._inverse = tf.where(tf.size(maps[0]) > 0, self._inverse, 0)
+            self._invstd = tf.where(tf.size(maps[0]) > 0, self._invstd, 0)
 
     def normalize(self, gamma: Any, beta: Any) -> list[tf.Tensor]:
         """The output for each map. Gamma and beta broadcast against the mean, or are None."""
-        dtype = self._inverse.dtype
-        scale = self._inverse if gamma is None else self._inverse * tf.cast(gamma, dtype)
+        dtype = self._invstd.dtype
+        scale = self._invstd if gamma is None else self._invstd * tf.cast(gamma, dtype)
         shift = None if beta is None else tf.cast(beta, dtype)
         if self._folded:
             shift = -self.mean * scale if shift is None else shift - self.mean * scale
-        scale, shift = self._spread(scale), None if shift is None else self._spread(shift)
+        scale, shift = (
+            self._broadcastable(scale),
+            None if shift is None else self._broadcastable(shift),
+        )
         ys = [x * scale if shift is None else x * scale + shift for x in self._data]
-        parts = zip(self._sound, ys, self._maps, strict=True)
-        return [y if sound is None else tf.where(sound, y, x) for sound, y, x in parts]
+        parts = zip(self._safe, ys, self._maps, strict=True)
+        return [y if safe is None else tf.where(safe, y, x) for safe, y, x in parts]
 
-    def _spread(self, value: tf.Tensor) -> tf.Tensor:
+    def _broadcastable(self, value: tf.Tensor) -> tf.Tensor:
         """`value`, in a shape that broadcasts against the maps."""
         if not self._reshaped:
             return value
@@ -145,7 +151,7 @@ class _Average:
     def _reduced(self, reduce: Any, part: tf.Tensor) -> tf.Tensor:
         # XLA adds in a tree, and a TPU has no float64.
         length = math.prod(part.shape[a] or 1 for a in self.axes)
-        if length <= _LONGEST_RUN or tracing.saving() or tracing.in_xla(if_unknown=False):
+        if length <= _LONGEST_FLOAT32_SUM or tracing.saving() or tracing.in_xla(if_unknown=False):
             return reduce(part, self.axes, self.keepdims)
         return tf.cast(reduce(tf.cast(part, tf.float64), self.axes, self.keepdims), part.dtype)
 

@@ -46,7 +46,9 @@ class Router(NamedTuple):
         def in_own_row(message: tf.Tensor) -> tf.Tensor:
             written = np.zeros([replicas // size, message.shape[0]], bool)
             # The whole job must agree on these fields, so each replica adds its own to every row.
-            written[replica // size] = written[:, headers.CLAIM] = written[:, headers.SEATED] = True
+            written[replica // size] = written[:, headers.KEY_PROPOSAL] = written[
+                :, headers.SEATED
+            ] = True
             table = kept(message[None], tf.constant(written))
             return tf.reshape(all_reduce(tf.reshape(table, [-1])), table.shape)[replica // size]
 

@@ -71,8 +71,8 @@ class _Step:
                 claim = key_records.claim(
                     first // key_records.DIGIT, first % key_records.DIGIT, checksum
                 )
-        total = under(key, headers.with_claim(sealed, claim))
-        claims = total[headers.CLAIM]
+        total = under(key, headers.with_key_proposal(sealed, claim))
+        claims = total[headers.KEY_PROPOSAL]
         with tf.device("CPU:0"):
             agreed = key_records.all_made(claim, claims, context.num_replicas_in_sync) & (first > 0)
             # The keys of a trace lie at the same distances from its first in every step.

@@ -45,7 +45,7 @@ def fetch(
     home, refusals = _writable_home(recipe)
     folder = _folder(home, recipe)
     try:
-        with _alone(folder):
+        with _locked(folder):
             if found := _intact(home, recipe, names):
                 return found
             line = "".join([f"building {what}, once, into {folder}", *map(". {}".format, refusals)])
@@ -124,7 +124,7 @@ def _store(folder: Path, name: str, content: bytes) -> Path:
 
 
 @contextlib.contextmanager
-def _alone(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """The lock ends with its process. It only saves work, so a file system may lack locks."""
     import fcntl  # Windows has none, and gets no further than the builder's first check.
 

@@ -14,11 +14,11 @@ from tf_syncnorm.core.seam import (
     Activation,
     Applied,
     Gradients,
+    LocalGradients,
     Maybe,
     Norm,
     Plan,
     Reply,
-    Shares,
     Upstream,
 )
 
@@ -64,13 +64,15 @@ def apply(norm: Norm, plan: Plan, reply: Reply) -> Applied:
     return Applied(_probed(norm, found.out), found.new_moments, _scalar(found.matched))
 
 
-def backward_sums(norm: Norm, plan: Plan, upstream: Upstream, header: Header | None) -> Shares:
+def backward_sums(
+    norm: Norm, plan: Plan, upstream: Upstream, header: Header | None
+) -> LocalGradients:
     message, dgamma, dbeta = library.load().ops.sync_norm_backward_sums(
         **_common(norm, plan, header) | _backward(norm, upstream),
         dmoments=_listed(upstream.dmoments),
         forward_total=_listed(header and header.forward_total),
     )
-    return Shares(_with_shape(message, norm, plan, header, 2), _only(dgamma), _only(dbeta))
+    return LocalGradients(_with_shape(message, norm, plan, header, 2), _only(dgamma), _only(dbeta))
 
 
 def backward_apply(norm: Norm, plan: Plan, upstream: Upstream, reply: Reply) -> Gradients:
@@ -113,7 +115,7 @@ def _common(norm: Norm, plan: Plan, header: Header | None) -> dict[str, Any]:
         "last_axis": norm.channels[-1],
         "groups": norm.groups,
         "start": plan.start,
-        "width": plan.width,
+        "width": plan.message_width,
         "epsilon": norm.epsilon,
         "activation": 0 if norm.activation is None else 1 + swish,
         "leak": leak,
@@ -176,29 +178,33 @@ _BACKWARD = "x", "position", "header", "masks", "shortcuts", "gamma", "beta", "d
 
 @tf.RegisterGradient("SyncNormBackwardSums")
 def _differentiate_sums(op: tf.Operation, *incoming: Maybe) -> list[Maybe]:
-    def twin(norm: Norm, plan: Plan, upstream: Upstream, given: dict[str, Any]) -> list[tf.Tensor]:
+    def in_ordinary_ops(
+        norm: Norm, plan: Plan, upstream: Upstream, given: dict[str, Any]
+    ) -> list[tf.Tensor]:
         upstream = upstream._replace(dmoments=_only(given["dmoments"]))
         message, dgamma, dbeta = ordinary.backward_sums(norm, plan, upstream, None)
         message = tf.pad(message, [[headers.SIZE, 0]]) if given["header"] else message
         return [message, *_listed(dgamma), *_listed(dbeta)]
 
-    return _differentiate(op, (*_BACKWARD, "dmoments", "forward_total"), twin, incoming)
+    return _differentiate(op, (*_BACKWARD, "dmoments", "forward_total"), in_ordinary_ops, incoming)
 
 
 @tf.RegisterGradient("SyncNormBackwardApply")
 def _differentiate_apply(op: tf.Operation, *incoming: Maybe) -> list[Maybe]:
-    def twin(norm: Norm, plan: Plan, upstream: Upstream, given: dict[str, Any]) -> list[tf.Tensor]:
+    def in_ordinary_ops(
+        norm: Norm, plan: Plan, upstream: Upstream, given: dict[str, Any]
+    ) -> list[tf.Tensor]:
         total = given["total"][0][headers.SIZE if given["header"] else 0 :]
         found = ordinary.backward_apply(norm, plan, upstream, Reply(total, total, None))
         return [*found.dxs, *found.dshortcuts]
 
-    return _differentiate(op, (*_BACKWARD, "total", "sent"), twin, incoming)
+    return _differentiate(op, (*_BACKWARD, "total", "sent"), in_ordinary_ops, incoming)
 
 
 def _differentiate(
     op: tf.Operation,
     names: Sequence[str],
-    twin: Callable[..., list[tf.Tensor]],
+    in_ordinary_ops: Callable[..., list[tf.Tensor]],
     incoming: Sequence[Maybe],
 ) -> list[Maybe]:
     """`names` are those of the op's arguments, in their order."""
@@ -223,8 +229,8 @@ def _differentiate(
     codec = Sums(_only(given["position"])) if attribute("shared") else Codec()
     plan = Plan(codec, attribute("start"), attribute("width"), xla=False)
     sources = [x for x in inputs if x.dtype.is_floating]
-    outputs = twin(norm, plan, Upstream(given["moments"][0], given["dy"], None), given)
+    outputs = in_ordinary_ops(norm, plan, Upstream(given["moments"][0], given["dy"], None), given)
     pairs = [(y, dy) for y, dy in zip(outputs, incoming, strict=False) if dy is not None]
-    targets, slopes = zip(*pairs, strict=True)
-    found = iter(tf.gradients(list(targets), sources, list(slopes)))
+    targets, dtargets = zip(*pairs, strict=True)
+    found = iter(tf.gradients(list(targets), sources, list(dtargets)))
     return [next(found) if x.dtype.is_floating else None for x in inputs]
