@@ -1,4 +1,8 @@
-"""Checks of the settings that the layers, the ops and the tools take."""
+"""Checks of the settings that the layers, the ops and the tools take.
+
+Each `check_` function raises a ValueError that names the argument. Most also return the value as a
+plain Python one, so that a NumPy scalar, say, does not end up in a config.
+"""
 
 import inspect
 import math
@@ -31,7 +35,11 @@ def check_count(name: str, value: Any) -> int | None:
 
 
 def check_epsilon(epsilon: Any, frozen: bool = False) -> float:
-    """Zero gives NaN on a constant batch, and so suits only statistics that are `frozen`."""
+    """`epsilon` as a float. It may be 0 only if the statistics are `frozen`.
+
+    A batch whose values are all equal has no variance, so with `epsilon=0` it would normalise to
+    NaN. A frozen layer never divides by the batch's variance.
+    """
     if not is_number(epsilon) or not (0 < float(epsilon) < math.inf or (frozen and epsilon == 0)):
         raise ValueError(
             f"`epsilon` must be a positive number, such as 0.001. Received: epsilon={epsilon!r}"
@@ -40,7 +48,11 @@ def check_epsilon(epsilon: Any, frozen: bool = False) -> float:
 
 
 def check_momentum(name: str, value: Any) -> Any:
-    """A float; or, for a schedule, the scalar variable or the graph's tensor that was given."""
+    """A fixed momentum as a float. A variable or a graph's tensor is returned as it is.
+
+    Those are how a schedule changes the momentum during training, so they must be read anew at each
+    step. Their range can be checked only if their value is at hand.
+    """
     value = plain_variable(value)
     number, live = value, isinstance(value, tf.Variable) or tf.is_symbolic_tensor(value)
     if tf.is_tensor(value) and value.shape == () and value.dtype.is_floating:
@@ -55,6 +67,7 @@ def check_momentum(name: str, value: Any) -> Any:
 
 
 def check_axis(axis: Any, several: bool = True) -> list[int]:
+    """`axis` as a list of integers. It may be given as a list only if `several` is True."""
     axes = list(axis) if several and isinstance(axis, Sequence) else [axis]
     if not axes or not all(map(is_integer, axes)):
         raise ValueError(
@@ -88,6 +101,10 @@ def check_clipping(clipping: Any) -> None:
 
 
 def by_name(function: Callable[..., Any], skip: int, args: Sequence[Any]) -> dict[str, Any]:
-    """`args`, which follow the first `skip` positional arguments of `function`, as keywords."""
+    """`args`, which follow the first `skip` positional arguments of `function`, as keywords.
+
+    The stock layers' later arguments differ between versions of Keras. Our constructors take them
+    as `*args`, and learn their names from the installed layer's signature.
+    """
     bound = inspect.signature(function).bind_partial(*[None] * skip, *args)
     return dict(list(bound.arguments.items())[skip:])

@@ -33,6 +33,7 @@ from tf_syncnorm.layers.inputs import admit, as_rows, channel_axes
 from tf_syncnorm.layers.shards import LayerCall, uses_batch
 
 _MOMENTA = ("momentum", "renorm_momentum")
+# The arguments of Keras 2's layer that ours refuses, each with what to do instead.
 _NOT_IMPLEMENTED = {
     "virtual_batch_size": (
         "For smaller batches, set `replicas_per_group`, or call the layer on each part of the "
@@ -42,7 +43,9 @@ _NOT_IMPLEMENTED = {
 }
 
 
-# Keras derives the keys of a weights file from the class's name, so it must be the stock one.
+# The package exports this class as `SyncBatchNormalization`. But a weights file keys each layer by
+# the name of its class (keras/src/saving/saving_lib.py, `_save_container_state`), so only under the
+# stock layer's name can the two load each other's files.
 @keras.utils.register_keras_serializable(package="tf_syncnorm")
 class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epilogue.Epilogue):
     """Batch normalisation with the statistics of all replicas.
@@ -110,9 +113,12 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
     """
 
     _may_jit = True
-    # `convert` cannot see the masks inside a subclassed model.
+    # `convert` must know whether a layer is given masks, and cannot read that off the code of a
+    # subclassed model. So the layer remembers it.
     _has_had_a_mask = False
-    _ignored_masks = False  # Whether this was a layer of Keras's that may have fused.
+    # Set by `convert` if this was a Keras 2 layer that could use the fused kernel, which ignores
+    # masks. If a mask turned up later, we would silently compute other statistics than before.
+    _ignored_masks = False
 
     def __init__(
         self,
@@ -169,7 +175,9 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
                 f"them. Received: replicas_per_group={replicas_per_group}"
             )
         super().__init__(axes[0] if arguments.is_integer(axis) else axes, epsilon=epsilon, **kwargs)
-        # Keras 3 would turn a variable into its present value.
+        # A momentum may be a variable that a schedule changes. Keras 3's constructor would keep
+        # only its present value (keras/src/layers/normalization/batch_normalization.py has
+        # `float(momentum)`), so the momenta bypass it.
         for name, value in momenta.items():
             setattr(self, name, value)
         self._identity = Identity(self.name)
@@ -182,7 +190,11 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
 
     @property
     def supports_jit(self) -> bool:
-        """Keras 3 asks this in `compile`, and falls back to an uncompiled step."""
+        """False if the layer would send messages over a backend that XLA cannot compile.
+
+        Keras 3's `compile` asks every layer, and leaves the step uncompiled if any says no
+        (keras/src/trainers/trainer.py, `model_supports_jit`).
+        """
         alone = backends.engine_for(self.backend, None) is backends.Engine.ALONE
         return self._may_jit and (alone or self.frozen_statistics or not self.synchronized)
 
@@ -200,8 +212,11 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
         self._expect(len(input_shape) if listed else None)
 
     def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        # The stock `build` creates the weights through this method, so here we can change how the
+        # statistics are stored. All replicas compute the same ones, which need no aggregation.
         if self.synchronized and kwargs.get("trainable") is False:
             kwargs |= UNAGGREGATED
+        # In half precision, a variance overflows, or an update is too small to change the value.
         if kwargs.get("name") in STATISTICS and self.dtype in TOO_NARROW:
             kwargs["dtype"] = "float32"
             private_checkpoints.widen_statistics()
@@ -226,12 +241,17 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
+        # A config cannot hold a variable, so it gets the momentum's present value. On Keras 2 the
+        # variable is also one of the layer's weights, and the weights file fits only if
+        # `from_config` creates such a variable again.
         variables = {n: v for n in _MOMENTA if isinstance(v := config.get(n), tf.Variable)}
         config |= {name: float(variable.numpy()) for name, variable in variables.items()}
         if variables and MOMENTUM_IS_A_WEIGHT:
             config["variables"] = {
                 name: [v.dtype.name, v.trainable] for name, v in variables.items()
             }
+        # The constructor allows `epsilon=0` only in a frozen layer. If the layer has been made
+        # trainable since, this entry tells `from_config` to accept it all the same.
         if self.epsilon == 0 and uses_batch(self):
             config["thawed"] = True
         return {
@@ -248,9 +268,10 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
         config = dict(config)
         for name, (dtype, trainable) in config.pop("variables", {}).items():
             config[name] = tf.Variable(config[name], trainable, dtype=dtype)
-        # A saved model must open, and predict, where its backend is not registered.
+        # The constructor refuses a backend that is not registered. But inference needs no backend,
+        # so a saved model must open without it. We therefore set the backend after construction.
         backend = arguments.check_name("backend", config.get("backend", "auto"))
-        # So must one that was created frozen with `epsilon=0`, and then made trainable.
+        # The same goes for `epsilon=0` in a layer that was created frozen and then made trainable.
         if zero := config.pop("thawed", False) and config.get("epsilon") == 0:
             del config["epsilon"]
         layer: BatchNormalization = super().from_config(config | {"backend": "auto"})
@@ -261,19 +282,28 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
 
     @tf.autograph.experimental.do_not_convert
     def _admit(self, inputs: Any) -> Any:
-        """Prepares for Keras's own check of `inputs`, which counts them."""
+        """`inputs`, in a form that passes Keras's check against `input_spec`, which comes next."""
         spec, listed = tf.nest.flatten(self.input_spec)[0], lists.is_list(inputs)
         dense = lists.each(lambda x, _: admit(x, spec), inputs, None)
         self._expect(len(dense) if listed else None)
         return dense if listed else dense[0]
 
     def _expect(self, maps: int | None) -> None:
+        """Gives `input_spec` an entry for each of `maps` inputs. None stands for a single tensor.
+
+        Keras refuses a call whose number of inputs differs from the number of specs
+        (keras/src/layers/input_spec.py, `assert_input_compatibility`). Our layer takes a list of
+        any length, so it adjusts the specs before each call.
+        """
         if (spec := tf.nest.flatten(self.input_spec)[0]) is not None:
-            # Keras would track the list, and save it in checkpoints.
+            # A plain assignment would make Keras track the list, which would then appear in
+            # checkpoints.
             object.__setattr__(self, "input_spec", spec if maps is None else [spec] * maps)
 
     @tf.autograph.experimental.do_not_convert
     def _dispatch(self, inputs: Any, training: Any, mask: Any, shortcut: Any) -> Any:
+        """The body of `call`, kept from AutoGraph, which would only spend time on rewriting it."""
+
         def infer(x: Any, shortcut: Any) -> Any:
             x, _, restore = as_rows(x, None, self.axis)
             y = super(BatchNormalization, self).call(x, training=False)
@@ -296,7 +326,11 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
         return modes.by_flag(training if uses_batch(self) else False, train, infer_all)
 
     def _train(self, calls: Sequence[LayerCall]) -> list[Any]:
-        """Trains this layer and any that share its message. The model tools replace it."""
+        """The outputs of `calls`: this layer's, and in a `Parallel`, those that share its message.
+
+        The model tools override this method to observe training calls (see
+        `model_tools.shared.probing`), so every training call must come through here.
+        """
         for call in calls:
             _check_training(call)
         return modes.train(calls)
@@ -306,6 +340,7 @@ private_tfmot.introduce(BatchNormalization)
 
 
 def _check_training(call: LayerCall) -> None:
+    """Refuses the settings that are harmless in inference, but would make training go wrong."""
     layer = call.layer
     if layer.epsilon == 0:
         raise ValueError(
@@ -327,7 +362,10 @@ def _check_training(call: LayerCall) -> None:
 
 
 def _check_stock_arguments(kwargs: dict[str, Any]) -> None:
-    """Keras takes any value for these. The flags in `kwargs` become plain booleans."""
+    """Checks the arguments that go on to the stock constructor, and tidies `kwargs` in place.
+
+    Keras would take any value for a flag, so that `center="no"` would mean True.
+    """
     for name in {"center", "scale", "trainable", "renorm"} & kwargs.keys():
         kwargs[name] = arguments.check_flag(name, kwargs[name])
     if kwargs.get("fused") is not None:

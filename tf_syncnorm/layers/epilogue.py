@@ -1,4 +1,8 @@
-"""What a norm layer does after it has normalised: `activation(y + shortcut)`."""
+"""What a norm layer does after it has normalised: `activation(y + shortcut)`.
+
+The pass adds the shortcut itself, and applies the common activations too, which saves a trip
+through memory. Any other activation runs afterwards, in ordinary ops.
+"""
 
 import inspect
 from typing import Any
@@ -10,18 +14,26 @@ from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm.core.seam import Activation
 from tf_syncnorm.layers import lists
 
+# The activation functions that the kernels implement, by their names in Keras and in `tf.nn`.
 _FUNCTIONS = {
     "relu": Activation(),
     "relu6": Activation(cap=6.0),
     "leaky_relu": Activation(leak=0.2),
     "swish": Activation(swish=True),
 }
+# Keras's activation layers that have no weights. Not every version has them all.
 _NAMES = ("Activation", "ReLU", "LeakyReLU", "ELU", "ThresholdedReLU", "Softmax")
 ACTIVATION_LAYERS = [getattr(keras.layers, n) for n in _NAMES if hasattr(keras.layers, n)]
 
 
 class Epilogue:
-    """A base of both layers. A user's subclass may have an `activation` that it applies itself."""
+    """The base class that gives both of our norm layers their activation and shortcut.
+
+    A user's subclass may have an attribute `activation` of its own, which it applies in its own
+    `call`. So that we do not apply it a second time, `_activates` says whether the attribute came
+    from our constructor. `_has_had_a_shortcut` tells the model tools of calls that they cannot see,
+    inside a subclassed model.
+    """
 
     activation: Any = None
     _activates = _has_had_a_shortcut = False
@@ -41,20 +53,30 @@ class Epilogue:
                 f"`LeakyReLU(0.1)`. Received: activation={activation!r}"
             ) from error
         _refuse_weights(activation)
-        # Keras would track a layer, and give it a place in weights files.
+        # The activation may be a layer. A plain assignment would make Keras track it as a sublayer
+        # (keras/src/layers/layer.py, `Layer.__setattr__`), and our weights files would then differ
+        # from the stock layer's.
         vars(self).update(activation=activation, _activates=True)
 
     def _activation_config(self) -> dict[str, Any]:
         if (activation := activation_of(self)) is None:
             return {}
         for name in dir(keras.activations):
-            if activation is getattr(tf.nn, name, None):  # Keras 3 could not load it again.
+            # Keras saves only its own activations by name (keras/src/activations/__init__.py,
+            # `serialize`). For one such as `tf.nn.relu`, Keras 3 writes a config that it cannot
+            # load. So we save the name of Keras's equivalent.
+            if activation is getattr(tf.nn, name, None):
                 return {"activation": name}
         kind = keras.layers if isinstance(activation, keras.layers.Layer) else keras.activations
         return {"activation": kind.serialize(activation)}
 
     def _mask_beside(self, shortcut: Any, inputs: Any, mask: Any) -> Any:
-        """Keras 3 hands a layer the mask of its input only if that is its one tensor."""
+        """`mask`; or, for a call with a shortcut and no mask, the one attached to `inputs`.
+
+        Keras 3 fills in the argument `mask` only if the call has exactly one tensor argument
+        (keras/src/layers/layer.py, `Layer.__call__`). A shortcut is a second one, so the padding of
+        a masked input would count in the statistics unless we fetched the mask ourselves.
+        """
         if shortcut is None:
             return mask
         vars(self)["_has_had_a_shortcut"] = True
@@ -65,7 +87,7 @@ class Epilogue:
 
 
 def _refuse_weights(activation: Any) -> None:
-    """They would be neither trained nor saved."""
+    """Keras does not track the activation, so its weights would be neither trained nor saved."""
     if isinstance(activation, keras.layers.PReLU) or getattr(activation, "weights", None):
         raise ValueError(
             "`activation` must have no weights: put this layer after the norm instead. "
@@ -74,12 +96,12 @@ def _refuse_weights(activation: Any) -> None:
 
 
 def activation_of(layer: Any) -> Any:
-    """That of one of our layers, or None."""
+    """The activation that our layer applies, or None, as for any layer that is not ours."""
     return layer.activation if getattr(layer, "_activates", False) else None
 
 
 def in_kernels(activation: Any) -> Activation | None:
-    """`activation` as the kernels know it, if they do."""
+    """`activation` in the terms of the kernels, or None if they do not implement it."""
     kind, layers = type(activation), keras.layers
     if kind is layers.Activation:
         return in_kernels(activation.activation)
@@ -90,8 +112,9 @@ def in_kernels(activation: Any) -> Activation | None:
         leak, cap = float(activation.negative_slope), activation.max_value
         if cap is None:
             return Activation(leak=leak)
-        # Keras composes any other cap of several ops, whose gradients at 0 and at the cap differ
-        # from the kernels'.
+        # For a cap other than 6, or one with a leak, Keras clips the result of a ReLU
+        # (keras/src/activations/activations.py, `ReLU.static_call`). The gradients of those ops at
+        # exactly 0 and at the cap differ from the kernels', so we leave such a layer to Keras.
         return _FUNCTIONS["relu6"] if cap == 6 and not leak else None
     for name, known in _FUNCTIONS.items():
         if activation in (keras.activations.get(name), getattr(tf.nn, name)):
@@ -100,25 +123,26 @@ def in_kernels(activation: Any) -> Activation | None:
 
 
 def finish(layer: Any, y: tf.Tensor, shortcut: tf.Tensor | None) -> tf.Tensor:
-    """In ordinary ops and the layer's dtype, as separate layers would."""
+    """`activation(y + shortcut)` in ordinary ops and the layer's dtype, as separate layers give it."""
     y = tf.cast(y, layer.compute_dtype)
     y = y if shortcut is None else y + tf.cast(shortcut, y.dtype)
     if (activation := activation_of(layer)) is None:
         return y
-    # `__call__` would round `y` to the activation's own dtype, which the kernels do not.
+    # An activation layer has a dtype of its own, to which its `__call__` would cast `y`. The
+    # kernels make no such cast, so to get the same result here, we go straight to `call`.
     activated = activation.call(y) if type(activation) in ACTIVATION_LAYERS else activation(y)
     _refuse_weights(activation)  # A layer may create them in its first call.
     return tf.cast(activated, y.dtype)
 
 
 def after_kernels(layer: Any, y: tf.Tensor) -> tf.Tensor:
-    """The rest of `finish`, once the kernels have done what they can."""
+    """The layer's output, given the pass's `y`, to which the shortcut has been added already."""
     known = in_kernels(activation_of(layer))
     return tf.cast(y, layer.compute_dtype) if known else finish(layer, y, None)
 
 
 def shortcuts(inputs: Any, shortcut: Any) -> list[Any]:
-    """One for each map of `inputs`, checked to be like it; or none at all."""
+    """A shortcut for each map of `inputs`, checked to have its shape. None gives an empty list."""
     if shortcut is None:
         return []
     maps, found = (list(own) if lists.is_list(own) else [own] for own in (inputs, shortcut))
@@ -145,6 +169,7 @@ def _alike(x: Any, shortcut: Any) -> bool:
 
 
 def _shaped_like(x: Any, shortcut: Any) -> Any:
+    """A ragged `shortcut` with the row partitions of `x`, so that their flat values line up."""
     if not isinstance(x, tf.RaggedTensor):
         return shortcut
     message = "A ragged `shortcut` needs the row lengths of the input."

@@ -25,6 +25,7 @@ _KINDS = {
     "frozen": functools.partial(BatchNormalization, frozen_statistics=True, trainable=False),
     "instance": _instance_norm,
 }
+# The same five kinds, in the same order, under the short names that detection configs use.
 _KINDS |= zip(("SyncBN", "BN", "GN", "FrozenBN", "IN"), list(_KINDS.values()), strict=True)
 
 

@@ -1,4 +1,8 @@
-"""Group normalisation: batch norm's two passes, with groups of channels for replicas."""
+"""The group normalisation layer.
+
+It trains with batch norm's pass. There the sums are pooled over the replicas, and here over the
+channels of each group, separately for each sample.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +18,8 @@ from tf_syncnorm.core.statistics import divisors
 from tf_syncnorm.layers import arguments, epilogue, private_tfmot, tied
 from tf_syncnorm.layers.inputs import admit, align_mask, as_samples, channel_axes, floating
 
-# What `convert` may leave in a config, and the constructor does not take.
+# The attributes that only `convert` sets. They are saved in the config, but are no arguments of the
+# constructor.
 _CONVERTED = ("_stock_masks", "_fit")
 
 
@@ -60,10 +65,16 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
     [[0.0, 0.0, 0.0, 0.0]]
     """
 
-    # `convert` cannot see into a subclassed model, nor know the channels of a layer not yet built.
-    _has_had_a_mask: bool | None = None  # None until the first call.
-    _stock_masks = False  # Whether to read masks as Keras's layer does, which this one was.
-    _fit: str | None = None  # `build` lowers the "given" or "default" groups until they fit.
+    # Whether any call has had a mask, or None until the first call. `convert` needs to know, and
+    # cannot read it off the code of a subclassed model.
+    _has_had_a_mask: bool | None = None
+    # True if `convert` made this layer from Keras's group norm. It then goes on reading masks as
+    # that layer does, so that the model's outputs stay the same.
+    _stock_masks = False
+    # A batch norm that is converted before it is built has no known number of channels. This then
+    # tells `build` to lower the groups until they divide the channels, and says whether their
+    # number was "given" by the user or is the "default".
+    _fit: str | None = None
 
     def __init__(
         self,
@@ -141,7 +152,8 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
         """Lowers the number of groups, or their size, until it divides the channels."""
         (axis,) = channel_axes(self.axis, shape)
         channels = shape[axis]
-        # One value on its own normalises to zero, whatever the input was.
+        # A flat input has one value for each channel. A group of one channel would then hold a
+        # single value, which normalises to zero whatever it was, so that choice is ruled out.
         flat = all(size == 1 for a, size in enumerate(shape) if a not in (0, axis))
         counts = [n for n in divisors(channels) if not (flat and n == channels)]
         if axis == 0 or not counts:
@@ -153,6 +165,7 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
             self.groups = min((n for n in counts if channels // n <= size), default=counts[-1])
             self.channels_per_group = channels // self.groups
         else:
+            # Unless the user chose their number, the groups of a flat input get 8 values or more.
             few = flat and self._fit == "default"
             most = min(32, max(1, channels // 8)) if few else self.groups
             self.groups = max(n for n in counts if n <= most or most == -1)
@@ -164,7 +177,9 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with keeping_masks(self, admit(inputs, self.input_spec)) as admitted:
             if _in_batch_norms_order(args, kwargs) and not self._stock_masks:
-                # Keras's group norm would take `training` for a mask, which `convert` must know.
+                # The second argument of Keras 2's group norm is the mask. If this layer were
+                # converted to that class, `training` would be taken for one. This flag makes
+                # `convert` refuse.
                 self._has_had_a_mask = True
                 named = zip(("training", "mask", "shortcut"), args, strict=False)
                 return super().__call__(admitted, **dict(named), **kwargs)
@@ -176,6 +191,9 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
         mask = self._mask_beside(shortcut, inputs, mask)
         if self._has_had_a_mask is None or mask is not None:
             self._has_had_a_mask = mask is not None
+        # Keras 2 saves a positional argument under its name in `call` (tf_keras/src/engine/node.py,
+        # `Node.serialize`). So if a batch norm was called as `norm(x, training)` and then
+        # converted, the loaded model passes that flag as `mask`.
         if _is_flag(mask):
             mask = None
         if mask is not None and self._stock_masks:
@@ -211,8 +229,12 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
             tf.cast(as_samples(own, None, self.axis)[0], x.dtype)
             for own in epilogue.shortcuts(inputs, shortcut)
         ]
+        # With no gradient to take, the graph may be on its way to a file or a converter, so it gets
+        # ordinary ops that every exporter knows.
         if not tracing.under_tape() or tracing.saving():
-            # Keras 3's own layer subtracts the mean first, as we do outside a file.
+            # An exported graph should quantise as the stock layer's does. Keras 2's layer computes
+            # `x * scale + shift`, which is the folded form. Keras 3's subtracts the mean first,
+            # which is more exact, and is what we do everywhere else.
             folded = not KERAS_3 and tracing.saving()
             y = stock_form.normalize_groups(
                 x, mask, channels[0], self.groups, **weights, folded=folded
@@ -229,6 +251,7 @@ private_tfmot.introduce(GroupNormalization)
 
 
 def _is_flag(value: Any) -> bool:
+    """Whether `value` is a scalar, as `training` is and a mask is not."""
     return isinstance(value, int) or getattr(value, "shape", None) == ()
 
 

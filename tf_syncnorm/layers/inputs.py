@@ -1,4 +1,8 @@
-"""Brings an input and its mask into the form that the pass takes, before any collective."""
+"""Brings an input and its mask into the form that the pass takes: dense, and of known channels.
+
+All of this happens before the first collective, so that a bad input raises an error on its own
+replica, and does not send the others a message of the wrong size.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,11 +18,18 @@ from tf_syncnorm.core import statistics
 from tf_syncnorm.core.statistics import Axes, dtype_for
 from tf_syncnorm.layers.arguments import Axis, check_axis
 
+# Turns a dense output back into the form of the input, which may have been ragged.
 Restore = Callable[[tf.Tensor], Any]
 
 
 def floating(x: tf.Tensor, dtype: Any) -> tf.Tensor:
-    """Keras casts no integers to a layer's `dtype`, and Keras 3's group norm casts nothing."""
+    """`x` as a floating-point tensor, given the layer's compute `dtype`.
+
+    Keras casts only floating-point inputs for a layer (keras/src/dtype_policies/dtype_policy.py,
+    `_should_cast`), and Keras 3's group norm turns even that off. So integers are cast here, and so
+    is any input of a float64 layer, which would otherwise compute with fewer digits than it
+    promises.
+    """
     return x if x.dtype.is_floating and dtype != "float64" else tf.cast(x, dtype)
 
 
@@ -48,7 +59,12 @@ def channel_axes(axis: Axis, shape: Any) -> tuple[int, ...]:
 
 @tf.autograph.experimental.do_not_convert
 def admit(x: Any, spec: Any) -> Any:
-    """A layer's input as a tensor that has the sizes in `spec`, which is None until it is built."""
+    """A layer's input, in a form that passes Keras's check against the layer's `InputSpec`.
+
+    A variable becomes a tensor, and a ragged input gets a dense channel axis. A graph's tensor
+    whose rank or number of channels is unknown gets those of `spec`, which are then checked when
+    the graph runs. `spec` is None until the layer is built.
+    """
     if isinstance(plain_variable(x), tf.Variable):
         return tf.convert_to_tensor(x)
     if spec is None or not tf.is_symbolic_tensor(x) or x.shape.rank not in (None, spec.ndim):
@@ -61,7 +77,13 @@ def admit(x: Any, spec: Any) -> Any:
 
 @tf.autograph.experimental.do_not_convert
 def with_dense_channels(x: Any, spec: Any = None) -> Any:
-    """`tf.ragged.constant` makes the last axis ragged too. `spec` may say what size it has."""
+    """`x` with a dense last axis, if it is a ragged tensor whose last axis is ragged too.
+
+    `tf.ragged.constant` makes every inner axis ragged by default, even where all its rows have one
+    length, and a layer needs a known number of channels. That number comes from the `InputSpec`
+    `spec`, or else from the rows themselves. If neither tells it, `x` stays as it is, and
+    `channel_axes` will refuse it.
+    """
     if (
         not isinstance(x, tf.RaggedTensor)
         or x.shape[-1] is not None
@@ -83,7 +105,12 @@ def with_dense_channels(x: Any, spec: Any = None) -> Any:
 def as_rows(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
     """A ragged `x` as a dense tensor of its rank, with all its values along the first axis.
 
-    Returns that, the mask to match, and the way back. A dense `x` stays as it is.
+    Batch norm pools all samples, so it does not matter which sample a value came from, and no
+    padding is needed. Each ragged axis becomes an axis of size 1, so `axis` keeps its meaning.
+
+    Returns:
+        The dense tensor, the mask to match, and the function that makes an output ragged again. A
+            dense `x` stays as it is.
     """
     if not isinstance(x, tf.RaggedTensor):
         return x, mask, lambda y: y
@@ -94,7 +121,10 @@ def as_rows(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
 
 
 def as_samples(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
-    """As `as_rows`, but each sample keeps its place, and the mask hides its padding."""
+    """As `as_rows`, but for group norm, which must keep the samples apart.
+
+    It pads the samples to one length, and returns a mask that leaves the padding out.
+    """
     if not isinstance(x, tf.RaggedTensor):
         return x, mask, lambda y: y
     flat_mask = _ragged_mask(x, mask, axis)
@@ -104,6 +134,7 @@ def as_samples(x: Any, mask: Any, axis: Axis) -> tuple[tf.Tensor, Any, Restore]:
 
 
 def _ragged_mask(x: tf.RaggedTensor, mask: Any, axis: Axis) -> tf.Tensor | None:
+    """The mask of `x.flat_values`, or None. It refuses an axis or a mask that does not suit `x`."""
     if min(channel_axes(axis, x.shape)) <= x.ragged_rank:
         raise ValueError(
             "The channels of a ragged input must come after its ragged axes: use axis=-1. "
@@ -122,10 +153,14 @@ def align_mask(
 ) -> tf.Tensor | None:
     """`mask` as booleans in the shape of `x`, or with size 1 on the axes `channels`.
 
+    A mask with fewer axes than `x` can be read in two ways. Keras's own masks cover the leading
+    axes: (batch, time) for an input of (batch, time, height, channels). Broadcasting, on the other
+    hand, aligns a mask with the trailing axes other than `channels`.
+
     Args:
-        leading: The mask covers the leading axes of `x`, as Keras's own masks do. Otherwise it
-            either does that or broadcasts to the axes other than `channels`, and must not fit both.
-        weights: A mask of numbers stays one, in the whole shape of `x`.
+        leading: True reads the mask in Keras's way. False takes whichever reading fits, and refuses
+            a mask that fits both.
+        weights: True keeps a mask of numbers as numbers, in the whole shape of `x`.
     """
     if mask is None:
         return None
@@ -146,7 +181,8 @@ def align_mask(
         mask = _check_one_reading(mask, x, first, last, len(others))
     weights = weights and mask.dtype != tf.bool
     mask = tf.cast(mask, dtype_for(x) if weights else tf.bool)
-    for axis in sorted(set(range(rank)) - set(covered)):  # TFLite has no slice that adds an axis.
+    # `mask[..., None]` would be shorter, but TFLite has no slice that adds an axis.
+    for axis in sorted(set(range(rank)) - set(covered)):
         mask = tf.expand_dims(mask, axis)
     single = [a for a in channels if mask.shape[a] == 1 and not weights]
     sizes = [1 if a in single else size for a, size in enumerate(statistics.sizes(x))]
@@ -156,7 +192,13 @@ def align_mask(
 
 
 def refuse_weights(mask: Any, name: str) -> Any:
-    """An older Keras's batch norm reads a mask of numbers as weights, and ours cannot."""
+    """`mask`, unless it holds numbers that the stock batch norm would read as weights.
+
+    Keras 2, and Keras 3 before 3.15, weigh each element by its value in the mask
+    (tf_keras/src/layers/normalization/batch_normalization.py, `_calculate_mean_and_var`). Our layer
+    only counts an element or leaves it out. For values other than 0 and 1, it would silently give
+    other results than the layer that it replaces.
+    """
     if not BATCH_NORM_WEIGHS_MASKS or mask is None:
         return mask
     if (mask := tf.convert_to_tensor(mask)).dtype != tf.bool:
@@ -175,11 +217,17 @@ def refuse_weights(mask: Any, name: str) -> Any:
 def _check_one_reading(
     mask: tf.Tensor, x: tf.Tensor, first: Sequence[int], last: Sequence[int], rank: int
 ) -> tf.Tensor:
-    """Or the size of a replica's batch would decide which axes a short mask covers."""
+    """`mask`, unless it fits both the leading axes `first` and the trailing axes `last` of `x`.
+
+    Take a mask of shape (8,) and an input of shape (batch, 8, channels). The mask fits the second
+    axis, and on a replica that happens to have 8 samples, it fits the first too. If we picked one
+    reading, the size of a replica's batch could decide which elements count.
+    """
     long = [a for a in first if mask.shape[a] != 1]
     if all(last[a] == a for a in long) or not (_fits(mask, x, first) and _fits(mask, x, last)):
         return mask
-    # Where only the input has unknown sizes, a mask that is meant to broadcast may never fit both.
+    # If the mask's shape is known and the input's is not, as with a batch size of None, the two
+    # readings may never really collide. So the sizes are compared when the graph runs.
     open_axes = [a for a in long if x.shape[a] is None]
     both: Any = True
     if open_axes and mask.shape.is_fully_defined():
@@ -195,9 +243,13 @@ def _check_one_reading(
 
 
 def _refuse_if(mask: tf.Tensor, condition: Any, message: str) -> tf.Tensor:
-    """Raises now, or when the graph runs. XLA would drop an assertion, so there a doubt raises."""
+    """Raises `message` if `condition` holds: now, or for a symbolic one, when the graph runs.
+
+    XLA drops assertions. So under XLA a symbolic condition raises at once, whatever its value.
+    """
     if tf.is_symbolic_tensor(condition) and not tracing.in_xla(if_unknown=True):
-        # Or the moving statistics could take the step before it fails.
+        # The statistics depend on the returned mask, so they wait for the assertion. Otherwise the
+        # step could update the moving statistics first, and fail afterwards.
         with tf.control_dependencies([tf.debugging.Assert(tf.logical_not(condition), [message])]):
             return tf.identity(mask)
     if tf.is_symbolic_tensor(condition) or condition:
@@ -206,6 +258,7 @@ def _refuse_if(mask: tf.Tensor, condition: Any, message: str) -> tf.Tensor:
 
 
 def _fits(mask: tf.Tensor, x: tf.Tensor, axes: Sequence[int]) -> bool:
+    """Whether the axes of `mask` can broadcast to those `axes` of `x`, as far as sizes are known."""
     return len(axes) == mask.shape.rank <= x.shape.rank and all(
         size in (None, 1) or x.shape[a] in (None, size)
         for a, size in zip(axes, mask.shape, strict=True)

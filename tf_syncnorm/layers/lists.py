@@ -1,4 +1,8 @@
-"""Lists of maps: tells one from a single input, and names the entry that does not fit."""
+"""Lists of maps: tells one from a single input, and names the entry that does not fit.
+
+A batch norm takes either one tensor or a list of them, such as the levels of a feature pyramid,
+which it treats as one batch. These functions let the rest of the code handle both alike.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +22,7 @@ def is_list(inputs: Any) -> bool:
 
 
 def is_list_of_shapes(shape: Any) -> bool:
+    """Whether the argument of `build` holds several shapes, and not the sizes of one."""
     return isinstance(shape, list | tuple) and any(
         isinstance(entry, list | tuple | tf.TensorShape) for entry in shape
     )
@@ -36,6 +41,7 @@ def masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
 
 
 def has_mask(mask: Any) -> bool:
+    """Whether `mask`, which may be a list with None for some maps, holds any mask at all."""
     return any(entry is not None for entry in tf.nest.flatten(mask))
 
 
@@ -81,6 +87,7 @@ def check_alike(axis: Axis, shapes: Sequence[Any], dtypes: Sequence[tf.DType] = 
 
 @contextlib.contextmanager
 def entry(index: int) -> Iterator[None]:
+    """Adds the index of the list's entry to any ValueError that is raised inside."""
     try:
         yield
     except ValueError as error:
@@ -88,5 +95,6 @@ def entry(index: int) -> Iterator[None]:
 
 
 def _is_map(value: Any) -> bool:
+    """Whether `value` is a tensor whose rank is 2 or more, or not known."""
     shape = getattr(value, "shape", ())
     return getattr(shape, "rank", 0) is None or len(shape) >= 2

@@ -1,4 +1,10 @@
-"""The moving statistics. As a rule, the native ops move them inside their own kernel."""
+"""Updates the moving statistics after a training call.
+
+There are three ways. As a rule, the native op that normalises also writes the new values, which
+saves launching several small ops for each layer. Where that would bypass something that `assign`
+does, ordinary ops compute and assign them. And where the replicas form groups that do not wait for
+each other, the update is put off until the groups' moments have been averaged.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,12 +20,19 @@ from tf_syncnorm.core.passes import ReplicaSet, Result
 from tf_syncnorm.core.seam import Moving, Norm
 from tf_syncnorm.core.statistics import Moments, shaped
 
-# Returns the weights' new values, given the batch's moments, the settings and the old values.
+# `rule(moments, *settings, *old values)` returns the new values of the weights.
 UpdateRule = Callable[..., list[tf.Tensor]]
 
 
 class Tracker(NamedTuple):
-    """One layer's moving statistics, and the rule by which they move."""
+    """One layer's moving statistics, and the rule by which they move.
+
+    Attributes:
+        weights: The statistics, all of one shape.
+        follow: Computes their new values.
+        settings: The scalars that `follow` takes, such as the rate. They are arguments, and not
+            bound into it, so that one call of it can serve the channels of many layers.
+    """
 
     weights: Sequence[Any]
     follow: UpdateRule
@@ -32,7 +45,12 @@ class Tracker(NamedTuple):
         return [weight.assign(value) for weight, value in zip(self.weights, values, strict=True)]
 
     def moving(self, writes: list[Any]) -> Moving:
-        """What the pass takes. The ops that its `update` makes join `writes`."""
+        """The update in the form that the pass takes. Its assignments are appended to `writes`.
+
+        The kernels get the variables themselves only if they may write to them directly: the rule
+        must be the one that they implement, and Keras must not be collecting the new values in a
+        `StatelessScope`.
+        """
 
         def update(moments: Moments) -> None:
             writes.extend(self.write(self.follow(moments, *self.read())))
@@ -49,7 +67,11 @@ class Tracker(NamedTuple):
 
 
 def _is_plainly_assigned(variable: tf.Variable) -> bool:
-    """Whether `assign` would do no more than write float32 to this replica's copy."""
+    """Whether `assign` would do no more than write float32 to this replica's copy.
+
+    On a distributed variable, `assign` may first aggregate the replicas' values, or write to every
+    copy if it is called outside a replica. A kernel that writes to one handle would skip that.
+    """
     if variable.dtype != tf.float32:
         return False
     if (owner := getattr(variable, "distribute_strategy", None)) is None:
@@ -62,12 +84,15 @@ def _is_plainly_assigned(variable: tf.Variable) -> bool:
 
 
 def mean_and_variance(layer: Any) -> Tracker:
+    """The tracker of a layer that does not use `renorm`."""
     weights = layer.moving_mean, layer.moving_variance
     return Tracker(weights, follow_mean_and_variance, [rate(layer, layer.momentum)])
 
 
 def track(norms: Sequence[Norm], trackers: Sequence[Tracker], replicas: ReplicaSet) -> list[Result]:
     """Runs the pass, and lets each tracker follow the statistics of its `Norm`."""
+    # The moving statistics cover all groups, but this pass hears only from its own. So the update
+    # waits for an average of the groups' moments, which `backends.local_groups` sends later.
     if isinstance(replicas, WorkerGroup):
         results = passes.run(norms, replicas)
         for found, tracker in zip(results, trackers, strict=True):
@@ -79,13 +104,18 @@ def track(norms: Sequence[Norm], trackers: Sequence[Tracker], replicas: ReplicaS
     results = passes.run(norms, replicas)
     if tf.compat.v1.executing_eagerly_outside_functions():
         return results
-    # A session runs only what its results need.
+    # Eager code and `tf.function` run every assignment. A TensorFlow 1 session runs only the ops
+    # that its results need, so there the outputs must depend on the updates.
     with tf.control_dependencies(writes):
         return [found._replace(ys=[*map(tf.identity, found.ys)]) for found in results]
 
 
 def _update_all(trackers: list[Tracker], moments: tf.Tensor) -> None:
-    """`moments` has a column for each channel of each tracker. The layers share the ops."""
+    """Makes the updates that were put off. `moments` has a column for each channel of each tracker.
+
+    A network has dozens of layers, and each update takes several small ops. So we join the channels
+    of consecutive layers into one vector, and apply the rule once to each such run of layers.
+    """
     runs: list[list[Tracker]] = []
     for tracker in trackers:
         if not runs or not _can_join(tracker, runs[-1]):
@@ -97,7 +127,11 @@ def _update_all(trackers: list[Tracker], moments: tf.Tensor) -> None:
 
 
 def _can_join(tracker: Tracker, run: list[Tracker]) -> bool:
-    """A layer's second update starts from its first, so the two cannot share ops."""
+    """Whether `tracker` has the rule and the dtypes of `run`, and weights that are not in it yet.
+
+    A layer that is called twice in a step has two trackers. Its second update must start from the
+    result of its first, so the two cannot be computed side by side.
+    """
 
     def kind(own: Tracker) -> Any:
         return own.follow, [t.dtype for t in (*own.settings, *own.weights)]
@@ -107,6 +141,7 @@ def _can_join(tracker: Tracker, run: list[Tracker]) -> bool:
 
 
 def _update_together(run: list[Tracker], moments: tf.Tensor) -> None:
+    """Joins the weights of `run`, repeats each setting for its channels, and applies the rule."""
     widths, count = [own.width for own in run], len(run[0].settings)
     owners = np.repeat(np.arange(len(run)), widths)
     columns = list(zip(*(own.read() for own in run), strict=True))
@@ -122,6 +157,7 @@ def _update_together(run: list[Tracker], moments: tf.Tensor) -> None:
 def follow_mean_and_variance(
     moments: Moments, rate: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor
 ) -> list[tf.Tensor]:
+    """The usual `UpdateRule`: an exponential moving average of the mean and of the variance."""
     new = (
         blend(mean, moments.mean + moments.residual, rate),
         blend(variance, moments.variance, rate),
@@ -143,7 +179,11 @@ def blend(old: tf.Tensor, value: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
 
 
 def usable(moments: Moments, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """`new`, like `old`; but `old` for each channel whose batch is empty or not finite."""
+    """The `new` values, in the shapes and dtypes of the `old`, for the channels that may move.
+
+    A channel whose batch is empty or not finite keeps its old values. One NaN in a moving average
+    would stay there for ever, and with loss scaling, a step that overflows is routine.
+    """
     pairs = list(zip(old, new, strict=True))
     new = [tf.reshape(tf.cast(after, before.dtype), before.shape) for before, after in pairs]
     # Each new value is checked too, since a float16 weight can overflow.

@@ -1,4 +1,4 @@
-"""The config of a layer that one of ours holds."""
+"""Writes and reads the config of a layer that `Parallel` or `Recompute` holds."""
 
 from typing import Any
 
@@ -7,8 +7,15 @@ from tf_syncnorm._compat.models import Layer
 
 
 def serialize(layer: Layer) -> dict[str, Any]:
-    """While it saves a model, Keras marks a layer as shared once it meets it again. By then it has
-    copied our config, so without the first call, a layer that is used later too would not load."""
+    """The config of an inner layer, marked so that it loads as one layer wherever it is used.
+
+    Keras loads two configs as one object only if both have a `shared_object_id`. It adds that id
+    when it meets the object for the second time, to the new config and to the dict that it returned
+    the first time (keras/src/saving/serialization_lib.py, `record_object_after_serialization`). But
+    Keras copies the outer layer's config as soon as `get_config` returns, so an id that comes later
+    would miss the file. Serializing twice makes this the second meeting, whose config has the id
+    from the start.
+    """
     keras.layers.serialize(layer)
     return keras.layers.serialize(layer)
 
@@ -18,7 +25,13 @@ def deserialize(entry: dict[str, Any]) -> Layer:
 
 
 def _by_registered_names(config: Any) -> Any:
-    """Keras 2's `.h5` loader goes by a class's name alone, which for ours is the stock one."""
+    """A copy of `config` in which each registered class goes by its full name, "package>Class".
+
+    Keras 2's `.h5` loader looks a class up by `class_name` alone
+    (tf_keras/src/saving/legacy/serialization.py, `class_and_config_for_serialized_keras_object`).
+    Our norms have the class names of the stock layers, so it would find those, and they would
+    reject our arguments.
+    """
     if isinstance(config, list):
         return list(map(_by_registered_names, config))
     if not isinstance(config, dict):

@@ -1,4 +1,8 @@
-"""Batch renormalisation (Ioffe, 2017): ((x̂ · r) + d) · gamma + beta."""
+"""Batch renormalisation (Ioffe, 2017): y = (x̂ · r + d) · gamma + beta.
+
+x̂ is the input normalised with the batch's statistics. The corrections r and d turn it into what
+running averages of the statistics would have given, and count as constants in the gradient.
+"""
 
 from typing import Any
 
@@ -12,8 +16,15 @@ from tf_syncnorm.layers.shards import Shard
 
 
 def train(shard: Shard, replicas: passes.ReplicaSet) -> Any:
+    """The layer's output in training. It also moves all five of the layer's statistics.
+
+    The corrections depend on the batch's statistics, which are known only after the pass. So the
+    pass computes the bare x̂, and gamma, beta, the shortcut and the activation follow in ordinary
+    ops.
+    """
     layer, first = shard.layer, shard.maps[0]
     dtype = dtype_for(first)
+    # The corrections need the averages from before this batch, and the pass will overwrite them.
     old = tuple(map(tf.convert_to_tensor, (layer.renorm_mean, layer.renorm_stddev)))
     maps = [tf.cast(x, dtype) for x in shard.maps]
     norm = shard.norm()._replace(maps=maps, gamma=None, beta=None, shortcuts=(), activation=None)
@@ -37,6 +48,7 @@ def train(shard: Shard, replicas: passes.ReplicaSet) -> Any:
 def corrections(
     layer: Any, used: Moments, mean: tf.Tensor, stddev: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
+    """r and d, from the batch's moments `used` and the running `mean` and `stddev`, clipped."""
     stddev = tf.maximum(stddev, layer.epsilon**0.5)
     r = tf.sqrt(used.variance + layer.epsilon) / stddev
     d = ((used.mean - mean) + used.residual) / stddev
@@ -53,6 +65,7 @@ def corrections(
 def _follow(
     moments: Moments, epsilon: tf.Tensor, rate: tf.Tensor, renorm_rate: tf.Tensor, *old: tf.Tensor
 ) -> list[tf.Tensor]:
+    """The `moving.UpdateRule` of renorm. `old` and the result are in the order of `STATISTICS`."""
     moving_mean, _, moving_stddev, renorm_mean, renorm_stddev = old
     mean, stddev = moments.mean + moments.residual, tf.sqrt(moments.variance + epsilon)
     moved_stddev = moving.blend(moving_stddev, stddev, rate)

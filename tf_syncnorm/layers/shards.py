@@ -1,4 +1,7 @@
-"""The way from a batch norm layer into the training pass, for the layer and the model tools."""
+"""The way from a batch norm layer into the training pass, for the layer and the model tools.
+
+A shard is one replica's part of the batch, as it arrives at one layer.
+"""
 
 import itertools
 import math
@@ -41,9 +44,14 @@ def uses_batch(layer: Any) -> bool:
 class Shard:
     """One replica's checked input to a batch norm layer, which may be ours or a stock one.
 
+    It hides whether the layer was given a list, or ragged tensors. The pass sees only dense maps,
+    and `output` or `finish` puts the results back into the form of the input.
+
     Attributes:
-        maps, masks: Each has one entry, unless the layer was given a list.
-        shortcuts: Likewise, or none.
+        maps: The dense floating-point inputs. There is one, unless the layer was given a list.
+        masks: For each map, its mask as `align_mask` returns it, or None.
+        shortcuts: A shortcut for each map, or an empty list.
+        channels: The channel axes of the maps.
     """
 
     def __init__(self, layer: Any, inputs: Any, mask: Any, shortcut: Any = None) -> None:
@@ -62,6 +70,7 @@ class Shard:
             )
 
     def _read(self, inputs: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor | None, Any]:
+        """One input as a dense map, with its mask, and the function that restores its form."""
         layer, leading = self.layer, propagated(inputs, mask)
         x, mask, restore = as_rows(inputs, mask, layer.axis)
         mask = refuse_weights(mask, layer.name)
@@ -73,10 +82,11 @@ class Shard:
         )
 
     def mask_out(self) -> None:
-        """Makes no element count."""
+        """Masks every element, so that this replica joins the collectives but adds nothing."""
         self.masks = tuple(align_mask(False, x, self.channels) for x in self.maps)
 
     def caller(self, identity: Identity | str) -> Caller:
+        """Describes this call to the backends, which match the replicas' messages by `identity`."""
         x = self.maps[0]
         return Caller(
             self.layer.name, identity, x.dtype, math.prod(x.shape[a] for a in self.channels)
@@ -89,20 +99,22 @@ class Shard:
         return backends.resolve(*sync_settings(self.layer), self.caller(identity))
 
     def norm(self) -> Norm:
+        """The pass's description of this call, without the moving statistics."""
         layer, activation = self.layer, epilogue.in_kernels(epilogue.activation_of(self.layer))
         norm = Norm(self.maps, self.masks, self.channels, layer.epsilon, layer.gamma, layer.beta)
         return norm._replace(shortcuts=self.shortcuts, activation=activation)
 
     def normalize(self, replicas: passes.ReplicaSet) -> Normalized:
+        """Runs the pass among `replicas`, and leaves the moving statistics as they are."""
         (found,) = passes.run([self.norm()], replicas)
         return Normalized(self.output(found.ys), found.moments)
 
     def output(self, ys: Sequence[tf.Tensor]) -> Any:
-        """The layer's output, given the pass's for `norm()`."""
+        """The layer's output, given the maps `ys` that the pass has returned for `norm()`."""
         return self._restored([epilogue.after_kernels(self.layer, y) for y in ys])
 
     def finish(self, ys: Sequence[tf.Tensor]) -> Any:
-        """The layer's output, given maps that have only been normalised."""
+        """The layer's output, given normalised maps that still lack the shortcut and activation."""
         pairs = itertools.zip_longest(ys, self.shortcuts)
         return self._restored([epilogue.finish(self.layer, *pair) for pair in pairs])
 
@@ -113,6 +125,6 @@ class Shard:
 
 
 def sync_settings(layer: Any) -> tuple[str, int | None]:
-    """The backend and the size of group of a synchronised layer, ours or a stock one."""
+    """The `backend` and `replicas_per_group` of a synchronised layer, ours or a stock one."""
     per_group = check_count("replicas_per_group", getattr(layer, "replicas_per_group", None))
     return getattr(layer, "backend", "strategy"), per_group

@@ -1,4 +1,9 @@
-"""A batch norm layer's training call on one device, in ops like the stock layer's."""
+"""A batch norm layer's training call on one device, in ops like the stock layer's.
+
+A graph that is traced with no gradient tape may end up in a SavedModel or a converter, such as
+TFLite's or ONNX's. Those cannot be relied on to know the ops of our training pass, so such a graph
+gets this form instead. `modes.train` makes the choice.
+"""
 
 import functools
 from typing import Any
@@ -14,7 +19,13 @@ from tf_syncnorm.layers.shards import Shard
 
 
 def train(shard: Shard, for_file: bool) -> Any:
-    """Returns the layer's output, and moves its statistics. A file gets the fewest ops."""
+    """Returns the layer's output, and moves its statistics.
+
+    Args:
+        shard: The layer and its input.
+        for_file: Whether `tf.saved_model.save` is tracing the call. The graph then has as few ops
+            as possible, and no custom gradient.
+    """
     layer, first, dtype = shard.layer, shard.maps[0], dtype_for(shard.maps[0])
     axes = tuple(a for a in range(first.shape.rank) if a not in shard.channels)
     found = stock_form.Measured(shard.maps, shard.masks, axes, layer.epsilon, folded=for_file)
@@ -46,9 +57,12 @@ def train(shard: Shard, for_file: bool) -> Any:
         new["moving_variance"] = blend("moving_variance", found.variance)
 
     usable, stored = found.usable, tf.as_dtype(layer.moving_mean.dtype)
-    if stored.size < dtype.size:  # A float16 weight can overflow.
+    # A value that is finite in float32 may overflow when it is stored in a float16 weight.
+    if stored.size < dtype.size:
         usable &= functools.reduce(tf.maximum, map(tf.abs, new.values())) <= float(stored.max)
-    # To guard all of renorm's five weights would take a file past the stock layer's size.
+    # A channel keeps its old statistics if its batch is empty or not finite. That takes a
+    # `tf.where` for each weight. Renorm has five weights, which would make an exported graph larger
+    # than the stock layer's, so there we go without, as the stock layer does.
     if not (renormed and for_file):
         new = {name: tf.where(usable, value, read(name)) for name, value in new.items()}
     for name, value in new.items():
@@ -59,5 +73,10 @@ def train(shard: Shard, for_file: bool) -> Any:
 
 
 def _checked(_: Tensors, dys: Tensors) -> Tensors:
+    """Passes the gradients on unchanged, unless `tf.recompute_grad` has repeated the call.
+
+    A `tf.function` that was traced earlier does not run our Python again when it is repeated, so it
+    would move the statistics twice. Its backward pass is the first place where we can notice.
+    """
     passes.check_not_recomputed()
     return dys

@@ -1,4 +1,8 @@
-"""Separate norm layers that send their statistics in one message."""
+"""`Parallel`: separate norm layers that send their statistics in one message.
+
+An all-reduce of a few hundred numbers costs mostly latency, so one for several layers takes about
+as long as one for a single layer. This module is the Keras layer, and `dispatch` makes its calls.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -71,7 +75,8 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
                     "messages of their own. To share one, give `Parallel` the norm layers alone.",
                     stacklevel=2,
                 )
-        # Each layer casts its input to its own dtype.
+        # Each inner layer casts its input to its own dtype. If this layer cast the inputs first, it
+        # could round away digits that an inner layer needs.
         super().__init__(**kwargs | {"autocast": False})
         self.layers = list(layers)
         self.supports_masking = True
@@ -83,7 +88,9 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = self._admit(inputs)
         if KERAS_3 and not self.built and kwargs.get("shortcut") is not None:
-            # An older Keras 3 would ask each None in that list for its shape.
+            # The list of shortcuts may hold None. To build a layer, Keras 3.8 reads `.shape` from
+            # every entry of such a list, and fails (keras/src/layers/layer.py, `get_shapes_dict`).
+            # So we build the layer before Keras tries.
             self.build(tf.nest.map_structure(lambda x: tuple(x.shape), inputs))
         return super().__call__(inputs, *args, **kwargs)
 
@@ -104,7 +111,10 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         return [layer.compute_output_shape(shape) for layer, shape in pairs]
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> list[Any]:
-        """Keras 3 would otherwise give each output this layer's dtype."""
+        """Asks each inner layer, since Keras 3's default gives every output this layer's dtype.
+
+        See keras/src/layers/layer.py, `Layer.compute_output_spec`.
+        """
         return [layer.compute_output_spec(x) for layer, x in zip(self.layers, inputs, strict=True)]
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> list[Any]:
@@ -115,7 +125,12 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         ]
 
     def get_config(self) -> dict[str, Any]:
-        """A layer that appears again is saved as the index of its first appearance."""
+        """A layer that appears again in `layers` is saved as the index of its first appearance.
+
+        The entry "shared" names the layers that the model also uses outside this `Parallel`. Only a
+        `.keras` file can load those as one layer each, so `from_config` refuses them in any other
+        case.
+        """
         firsts = [self.layers.index(layer) for layer in self.layers]
         layers = [
             nesting.serialize(self.layers[first]) if first == index else first
@@ -136,6 +151,8 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
                 layers.append(layers[entry])
             else:
                 layers.append(nesting.deserialize(entry))
+        # The constructor of a frozen `Parallel` freezes all its layers. Some may have been thawed
+        # before it was saved, so each gets its own flag back.
         saved = [layer.trainable for layer in layers]
         parallel = cls(**config | {"layers": layers})
         for layer, trainable in zip(layers, saved, strict=True):
@@ -151,6 +168,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
 
     @tf.autograph.experimental.do_not_convert
     def _admit(self, inputs: Any) -> list[Any]:
+        """Checks that there is one input for each layer, and prepares each as its layer would."""
         if not isinstance(inputs, list | tuple) or len(inputs) != len(self.layers):
             got = f"a list of {len(inputs)}" if isinstance(inputs, list | tuple) else repr(inputs)
             raise ValueError(
@@ -174,7 +192,8 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
                 f"None for one that has none. Received: shortcut={shortcut!r}"
             )
         calls = list(map(LayerCall, self.layers, inputs, dispatch.masks(inputs, mask), shortcut))
-        # For a tensor flag, each branch of the `tf.cond` hands on its own value.
+        # If `training` is a tensor, `by_flag` makes a `tf.cond`. Inside a branch the flag's value
+        # is known, so the layers get a plain False, and need no `tf.cond` of their own.
         off = False if tf.is_tensor(training) else training
         outputs: list[Any] = modes.by_flag(
             training,
@@ -186,14 +205,18 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
 
 @saving.before_older_formats
 def _check_whole(model: Layer, _: bool) -> None:
+    """Refuses to write an `.h5` file or a SavedModel that would load one layer as two."""
     for layer in saving.layers(model):
         if isinstance(layer, Parallel) and (shared := layer._shared(model)):
             raise ValueError(_SPLIT.format(shared))
 
 
 def _held(holder: Layer) -> Iterator[tuple[Layer, Layer]]:
-    """Each layer in the config of `holder`, after the one that holds it. A user's class is taken
-    to create its own layers."""
+    """A pair (holder, layer) for each layer whose config is nested in that of `holder`.
+
+    We do not look inside a user's own class. As a rule its code creates its layers, and its config
+    does not hold them.
+    """
     layers = []
     if models.has_graph(holder):
         layers = holder.layers
@@ -220,6 +243,7 @@ def _admit_entry(layer: Layer, x: Any) -> Any:
 
 
 def _holds_synchronized(layer: Layer) -> bool:
+    """Whether a synchronised norm lies inside `layer`, at any depth."""
     return any(
         getattr(child, "synchronized", False) or _holds_synchronized(child)
         for child in models.children(layer)

@@ -1,4 +1,8 @@
-"""Calls the layers of a `Parallel`."""
+"""Calls the layers of a `Parallel`: together where they can share a message, and else one by one.
+
+Layers that share a message go into one training pass, without their `__call__`. So what Keras does
+there (checking the input, casting it, and finding its mask) is done here instead.
+"""
 
 import inspect
 import math
@@ -20,7 +24,12 @@ NORMS = keras.layers.BatchNormalization, keras.layers.GroupNormalization
 
 
 def message_key(layer: Layer) -> Hashable:
-    """Layers with equal keys can share a message. None for a layer that cannot share one."""
+    """A key that is equal for layers that can share a message, or None if `layer` can share none.
+
+    A shared pass bypasses `__call__` and `call`, so it would skip a subclass's own code and an
+    activity regularizer. Renorm has a pass of its own. The other layers can share a message if it
+    goes to the same replicas, and has the same dtype.
+    """
     plain = (
         isinstance(layer, BatchNormalization)
         and type(layer).call is BatchNormalization.call
@@ -34,7 +43,12 @@ def message_key(layer: Layer) -> Hashable:
 
 
 def masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
-    """Keras hands over the masks that it propagates only if the caller has passed none at all."""
+    """A mask or None for each input: the one that was passed, or else the one attached to it.
+
+    Keras passes the attached masks only if the caller gave no `mask` at all
+    (keras/src/layers/layer.py, `Layer.__call__`). A caller who gives a mask for one input would
+    otherwise lose those of the rest.
+    """
     return [
         attached_mask(x) if own is None else own
         for x, own in zip(inputs, lists.masks(inputs, mask), strict=True)
@@ -42,6 +56,7 @@ def masks(inputs: Sequence[Any], mask: Any) -> list[Any]:
 
 
 def train(calls: list[LayerCall]) -> list[Any]:
+    """The outputs of `calls` in training, with one pass for each set of layers that can share."""
     outputs: dict[int, Any] = {}
     sharing: defaultdict[Hashable, dict[int, LayerCall]] = defaultdict(dict)
     for index, (layer, inputs, mask, shortcut) in enumerate(calls):
@@ -49,7 +64,8 @@ def train(calls: list[LayerCall]) -> list[Any]:
             with lists.entry(index):
                 _check_fit(calls[index])
             cast = tf.nest.map_structure(lambda x, own=layer: autocast(own, x), inputs)
-            # Without autocast, the input's dtype decides that of the message.
+            # A layer with `autocast=False` may get float64 whatever its own dtype is. Its message
+            # is then float64 too, and cannot be joined to a float32 one.
             wide = tf.nest.flatten(cast)[0].dtype == tf.float64
             sharing[key, wide][index] = LayerCall(
                 layer, cast, layer._mask_beside(shortcut, cast, mask), shortcut
@@ -63,13 +79,17 @@ def train(calls: list[LayerCall]) -> list[Any]:
 
 
 def call_alone(index: int, calls: list[LayerCall], training: Any) -> Any:
+    """Calls the layer of `calls[index]` in the usual way. Its errors name that index."""
     call = calls[index]
     with lists.entry(index):
         return call.layer(call.inputs, **options_for(call, training))
 
 
 def options_for(call: LayerCall, training: Any) -> dict[str, Any]:
-    """The keyword arguments with which `Parallel` calls one of its layers on its own."""
+    """The keyword arguments with which `Parallel` calls one of its layers on its own.
+
+    The layer may be of any class, so it gets only the arguments that its `call` takes.
+    """
     layer, inputs, mask, shortcut = call
     takes = inspect.signature(layer.call).parameters
     takes_any = any(own.kind is own.VAR_KEYWORD for own in takes.values())
@@ -78,7 +98,8 @@ def options_for(call: LayerCall, training: Any) -> dict[str, Any]:
         options["training"] = training
     if not lists.has_mask(mask):
         return options
-    # Keras itself hands a propagated mask to the layers that it should reach.
+    # A `call` with only `**kwargs` may not expect a mask. It gets one that the user has passed, but
+    # one that is attached to the input is left to Keras, as it is in a direct call.
     if "mask" in takes or (takes_any and mask is not attached_mask(inputs)):
         options["mask"] = mask
     elif isinstance(layer, NORMS) and not (lists.is_list(inputs) or propagated(inputs, mask)):
@@ -90,7 +111,11 @@ def options_for(call: LayerCall, training: Any) -> dict[str, Any]:
 
 
 def _check_fit(call: LayerCall) -> None:
-    """A shared call skips Keras's check of the input, and its own errors would name no entry."""
+    """Checks one input and its mask, before they go into a shared pass.
+
+    That pass skips Keras's check of the input. And its own errors could not say which of the inputs
+    is at fault, whereas here the caller adds the index.
+    """
     layer, spec = call.layer, tf.nest.flatten(call.layer.input_spec)[0]
 
     def check(x: Any, mask: Any) -> None:

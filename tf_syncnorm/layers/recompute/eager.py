@@ -1,7 +1,10 @@
 """Recomputing in eager execution.
 
-A tape's entry for an op holds the op's tensors. After each op of the block we swap that entry for
-one that holds a recipe in place of each tensor: the op that made it, and that op's own inputs.
+A gradient tape keeps an entry for each op, and that entry holds the op's inputs and outputs until
+the backward pass. That is what fills the memory. So after each op of the block, we swap its entry
+for one that holds a recipe in place of each tensor: the op that made the tensor, and that op's own
+inputs. The tensor is then freed as soon as the block's code drops it. When a gradient function asks
+for it, the recipe computes it again.
 """
 
 import weakref
@@ -15,12 +18,13 @@ from tf_syncnorm.layers.recompute import private, repeatable
 
 
 class EagerRecording:
-    """One call of a block."""
+    """The recipes of one call of a block. It is the `Saver` of `_compat.saved_tensors`."""
 
     def __init__(self) -> None:
         self._recipes: dict[int, _Recipe] = {}
 
     def on_op(self, kind: str, inputs: Any, attributes: dict[str, Any], outputs: Any) -> None:
+        """Runs after each op of the block. If the op can be repeated, the tapes let go of it."""
         if (pure_op := repeatable.as_pure_op(kind, inputs, attributes)) is None:
             return
         op = _Op(pure_op._replace(inputs=list(map(self._source, pure_op.inputs))), len(outputs))
@@ -31,22 +35,30 @@ class EagerRecording:
         self._keep_traces(outputs)
 
     def keep(self, tensor: tf.Tensor) -> None:
+        """Drops the recipe of `tensor`, so that later ops hold the tensor itself."""
         self._recipes.pop(private.tape_id(tensor), None)
 
     def hold(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """What a hand-written gradient should keep in place of `tensors`, so they can be freed."""
         self._keep_traces(tensors)
         return self._held(tensors)
 
     def outputs(self, nest: Any) -> Any:
+        """The block's outputs, unchanged. Only in a graph do they need marking."""
         return nest
 
     def _held(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        # An accumulator forgets a tangent when its tensor is freed.
+        # In forward-mode differentiation, a `ForwardAccumulator` keeps a tensor's tangent only
+        # while the tensor lives. A recomputed one would have no tangent, so such tensors stay.
         return tensors if private.has_tangents(tensors) else _Held([*map(self._source, tensors)])
 
     def _keep_traces(self, outputs: Sequence[tf.Tensor]) -> None:
-        """A tape forgets a freed tensor that no op has read. But an op's gradient may be the first
-        to read its second output, as a cross-entropy's is, and a second derivative goes through it.
+        """Makes the tapes remember where each of an op's several outputs came from.
+
+        A tape forgets a tensor that is freed before any op has read it. But the first reader may be
+        the op's own gradient: `SoftmaxCrossEntropyWithLogits` has a second output for that alone
+        (tensorflow/python/ops/nn_grad.py). A second derivative goes through that output, and would
+        be wrong if the tape had forgotten it. So we record a dummy op that reads them all.
         """
         if len(outputs) > 1:
             reader = private.recorded_reader(outputs)
@@ -54,11 +66,12 @@ class EagerRecording:
                 recipe.traces.append(reader)
 
     def _source(self, tensor: tf.Tensor) -> Any:
+        """The recipe of `tensor`, or the tensor itself if it has none and must stay in memory."""
         return self._recipes.get(private.tape_id(tensor), tensor)
 
 
 class _Op:
-    """A `PureOp` whose inputs are recipes, or tensors that stay in memory."""
+    """One op of the block, ready to run again. Its inputs are recipes, or tensors that stay."""
 
     def __init__(self, pure_op: repeatable.PureOp, outputs: int) -> None:
         self.pure_op, self.outputs, self.device = pure_op, outputs, private.eager_device()
@@ -72,12 +85,17 @@ class _Op:
 
 
 class _Recipe:
-    """One tensor of the block.
+    """How to get one tensor of the block again, after it has been freed.
 
     Attributes:
-        readers: How many times a backward pass reads it.
-        copy, unread: Once computed again, it stays until the last of those reads.
-        traces: As long as these live, the tapes know where it came from.
+        original: A weak reference to the tensor. While something else holds it, nothing is run.
+        stand_in: What the tapes take for the tensor, so that gradients still reach its op.
+        op, index: The op that made the tensor, and which of its outputs the tensor is.
+        readers: How many gradient functions read the tensor in one backward pass.
+        copy: The recomputed value. It is kept for the other readers, and dropped after the last.
+        unread: How many of those reads are still to come.
+        traces: The dummy outputs from `_keep_traces`. The tapes remember the tensor while they
+            live.
     """
 
     def __init__(self, tensor: tf.Tensor, op: _Op, index: int) -> None:
@@ -91,10 +109,13 @@ class _Recipe:
         return self.original() if self.copy is None else self.copy
 
     def read(self) -> tf.Tensor:
+        """The tensor, for one of its readers. It is computed again if it has been freed."""
         if (found := self.original()) is None:
-            # `tape.jacobian` traces the backward pass, but all that a recipe reads is eager.
+            # The backward pass may be running in a graph, as under `tape.jacobian`. But the
+            # recipe's inputs are eager tensors, so its ops run eagerly, and unseen by any tape.
             with effects.outside_everything():
-                # Each read gets a tensor of its own, as other tapes may be open each time.
+                # The next line tells the open tapes that `found` is the original. Other tapes may
+                # be open at the next read, so each read needs a tensor with a new id.
                 found = tf.raw_ops.Identity(input=_compute(self))
             private.same_to_tapes(found, self.stand_in)
         self.unread -= 1
@@ -104,7 +125,7 @@ class _Recipe:
 
 
 class _Held(Sequence[tf.Tensor]):
-    """Tensors that the backward pass will read once."""
+    """A list of tensors for one gradient function. Reading an entry computes it if need be."""
 
     def __init__(self, sources: list[Any]) -> None:
         self._sources = sources
@@ -124,7 +145,11 @@ def _recipes(sources: Sequence[Any]) -> Iterator[_Recipe]:
 
 
 def _compute(wanted: _Recipe) -> tf.Tensor:
-    """Runs the ops that `wanted` follows from. Results that no gradient reads are soon freed."""
+    """Runs the ops that lead to `wanted`, starting from the tensors that are still in memory.
+
+    A result on the way that some gradient will read is kept as its recipe's `copy`, so that no op
+    runs twice. Any other is freed after the last op here that needs it.
+    """
     values: dict[_Recipe, tf.Tensor] = {}
 
     def missing(sources: Sequence[Any]) -> list[_Op]:
