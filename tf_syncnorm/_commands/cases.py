@@ -12,12 +12,13 @@ from tf_syncnorm._commands import oracle
 
 MOMENTUM = 0.25
 MOVING = "moving_mean", "moving_variance"
-# Relative to the largest value. Half precision rounds the maps once; all else is held to float32.
+# These are relative to the largest expected value. With half precision only the maps are rounded,
+# once. Statistics and the weights' gradients are held to the tolerance of float32.
 TOLERANCE = {"float64": 1e-9, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
 
 def cases(replicas: int) -> list["Case"]:
-    """Each replica gets different data, with a mean and a spread of its own."""
+    """Each replica gets different data, with a mean and a variance of its own."""
     rng, ranks = np.random.default_rng(replicas), range(replicas)
 
     def data(shape: Callable[[int], Any] = lambda _: (2, 3, 4), offset: float = 0) -> list[Any]:
@@ -25,7 +26,7 @@ def cases(replicas: int) -> list["Case"]:
 
     def masks() -> list[Any]:
         keep = [rng.random((2, 3)) < 0.7 for _ in ranks]
-        keep[0][0, 0] = False  # Or chance might hide nothing.
+        keep[0][0, 0] = False  # By chance, the random masks might hide no element at all.
         return keep
 
     def spoilt(value: float) -> list[Any]:
@@ -63,7 +64,8 @@ def cases(replicas: int) -> list["Case"]:
         Case("rank_2", data(lambda _: (3, 4))),
         Case("rank_5", data(lambda _: (1, 2, 3, 2, 4))),
         Case("channels_first", data(lambda _: (2, 3, 5, 7)), options={"axis": 1}),
-        # The squares overflow float16. The values must not, however many replicas there are.
+        # These values are so large that their squares overflow float16. They grow with the rank, so
+        # the factor shrinks in a large job, where the values themselves would overflow.
         Case("float16", [x * min(300, 2400 / replicas) for x in data()], dtype="float16"),
         Case("bfloat16", data(offset=100), dtype="bfloat16"),
         Case("float64", data(offset=1e5), dtype="float64"),
@@ -162,10 +164,11 @@ class Case:
 
 
 class _Cut:
-    """Cuts its input up for the list form, `Parallel` or both, and joins the outputs again.
+    """Stands in for one layer, so that the same oracle checks the list form and `Parallel`.
 
-    Runs of channels go to a layer each. The first gets runs of axis 1 as a list, one of them empty.
-    The results must be those of one layer on the whole input.
+    For `Parallel`, the channels are divided between two layers. For the list form, the first
+    layer's input is cut along axis 1 into three maps, one of them empty. The outputs are joined
+    again, and must equal those of one layer on the whole input.
     """
 
     axis = -1
@@ -189,7 +192,10 @@ class _Cut:
 
 
 def moving_statistics(layer: Any, read: Callable[[Any], Any]) -> dict[str, tf.Tensor]:
-    """Those of what `Case.layer` gave, if it has any, with the channels last."""
+    """The moving statistics of a layer from `Case.layer`, by name. Group norm has none.
+
+    `read` gives a variable's value, with the channels last.
+    """
     norms = getattr(layer, "norms", [layer])
     names = (name for name in MOVING if hasattr(norms[0], name))
     return {name: tf.concat([read(getattr(norm, name)) for norm in norms], -1) for name in names}

@@ -85,7 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
         progress.begin("finishing", ok=ok)
         progress.say()
         print(f"{_verdict(progress.data['cases'])}\n", end="", flush=True)
-        # A launcher ends all processes when one fails, so none leaves before the report is out.
+        # A launcher ends all processes when one exits with an error. This is a barrier, so that
+        # none exits before the first has printed the report.
         cluster.gather(None)
         return int(not ok)
     except Exception as error:
@@ -128,7 +129,9 @@ def compare(cluster: Cluster, selected: dict[str, list[Case]], progress: Progres
             try:
                 own = list(steps.faults(cluster, case, mode))
             except Exception as error:
-                if len(cluster.ranks) < cluster.size:  # The others may be inside a collective.
+                # Other processes may still be waiting in this case's all-reduce, and would never
+                # reach the `gather` below. So only a process on its own can go on to the next case.
+                if len(cluster.ranks) < cluster.size:
                     raise
                 own = errors = [_one_line(error)]
             faults = [fault for found in cluster.gather(own) for fault in found]
@@ -181,6 +184,6 @@ def _ms(time: timing.Row) -> str:
 
 
 def _one_line(error: Exception) -> str:
-    """TensorFlow puts a stack trace first, and the cause last."""
+    """A long error is cut to its end, since TensorFlow puts a stack trace before the cause."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) < 600 else '... ' + text[-600:]}"

@@ -18,7 +18,8 @@ from tf_syncnorm.backends.direct import routes
 from tf_syncnorm.backends.strategy.devices import xla_obstacle
 from tf_syncnorm.core import choice
 
-# Named one by one: reports are made public, and variables with the same prefixes hold secrets.
+# The environment variables that a report shows. Users attach reports to public issues, and other
+# variables with the same prefixes may hold secrets, so each is listed by its full name.
 _SETTINGS = (
     "CUDA_VISIBLE_DEVICES",
     "HOROVOD_CYCLE_TIME",
@@ -55,17 +56,23 @@ class Cluster:
             self.compiling_obstacle = xla_obstacle(strategy)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's `value`, which must suit JSON. It does not take the layer's route."""
+        """Every process's `value`, which must suit JSON.
+
+        This uses the engine's own gather, so that it still works if the layers' route is at fault.
+        """
         if len(self.ranks) == self.size:
             return [value]
         lines = [json.dumps(value), *[""] * (len(self.ranks) - 1)]
-        # As floats, which every collective library can carry.
+        # The bytes travel as floats, which every collective library can carry.
         codes = [tf.constant(list(f"{line}\n".encode()), tf.float32) for line in lines]
         text = self.strategy.gather(per_replica(self.strategy, codes), 0).numpy().astype(np.uint8)
         return [json.loads(line) for line in text.tobytes().splitlines() if line]
 
     def facts(self) -> dict[str, Any]:
-        """This process. All must ask at once, since they try their route."""
+        """What the report says of this process.
+
+        All processes must call this together, because they find their route by sending messages.
+        """
         details = map(tf.config.experimental.get_device_details, _gpus())
         return software() | {
             "replicas": self.ranks,
@@ -158,7 +165,7 @@ def devices(count: int, megabytes: int = 512) -> list[str]:
 
 
 def per_replica(strategy: tf.distribute.Strategy, values: list[Any]) -> Any:
-    """One of `values` for each replica of this process."""
+    """`values` as a distributed value, which gives one to each replica of this process."""
     rest = iter(values)
     return strategy.experimental_distribute_values_from_function(lambda _: next(rest))
 

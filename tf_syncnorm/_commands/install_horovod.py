@@ -114,7 +114,8 @@ def check_capabilities(nvcc: str) -> None:
 def find_nccl() -> dict[str, str]:
     if "HOROVOD_NCCL_HOME" in os.environ or "HOROVOD_NCCL_INCLUDE" in os.environ:
         return {}
-    # NVIDIA's wheel comes first: TensorFlow loads that one, and a process can hold only one.
+    # A process can hold only one NCCL, and TensorFlow loads that of NVIDIA's wheel. So Horovod is
+    # built against that one if it is there.
     homes = [Path(folder, "nvidia/nccl") for folder in sys.path]
     homes += map(Path, [os.environ.get("HOROVOD_CUDA_HOME", sys.prefix), *SYSTEM_PREFIXES])
     for home in homes:
@@ -162,7 +163,10 @@ def build_settings(tensorflow: str, cpu: bool) -> dict[str, str]:
 
 
 def wheel_key(tensorflow: str, settings: dict[str, str]) -> str:
-    """A wheel fits one TensorFlow build, one choice of transports and one set of patches."""
+    """A digest of all that goes into a wheel, which names its folder and is part of its version.
+
+    A wheel fits only one build of TensorFlow, one choice of transports and one set of patches.
+    """
     files = sorted([*PATCHES.glob("*.patch"), PATCHES / "keras3.py"])
     parts = [tensorflow, sorted(settings.items()), [file.read_bytes() for file in files]]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
@@ -244,7 +248,8 @@ def install(wheel: Path) -> None:
     pip("install", "cloudpickle", "packaging", "psutil", "pyyaml")
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
-        # `horovodrun` would hide the reason, and say that Gloo was not built.
+        # If Horovod does not load, `horovodrun` hides the reason, and says that Gloo was not built.
+        # So the import is tried here, where its error can be shown.
         if (error := import_error("horovod.tensorflow.keras", folder)) is not None:
             sys.exit(
                 f"{error}\nHorovod is built but does not load, for the reason above. "

@@ -7,7 +7,11 @@ from typing import Any
 
 
 class Progress:
-    """The first process prints it, and saves it at each stage, so that a crash leaves it too."""
+    """The report so far.
+
+    Only the first process prints and saves it. It is saved at the start of each stage, so that
+    after a crash the file still says how far the check came.
+    """
 
     def __init__(self, path: Path | None = None, timeout: float | None = None) -> None:
         self.path, self.timeout, self.first = path, timeout, True
@@ -15,13 +19,15 @@ class Progress:
 
     def say(self, line: str = "") -> None:
         if self.first:
-            print(f"{line}\n", end="", flush=True)  # `mpirun` tags each write with its rank.
+            # `mpirun` tags each write with its rank, so a line and its end go out in one write.
+            print(f"{line}\n", end="", flush=True)
 
     def begin(self, stage: str, **entries: Any) -> None:
         """Unless another stage begins in time, prints the stacks and exits with status 1."""
         self.save(stage=stage, **entries)
         if self.timeout:
-            # No Python thread could do it: TensorFlow holds the GIL while it waits for workers.
+            # TensorFlow holds the GIL while it waits for other workers, so a timer in Python would
+            # never run. That of `faulthandler` needs no GIL.
             faulthandler.dump_traceback_later(self.timeout, exit=True, file=2)
 
     def save(self, **entries: Any) -> None:

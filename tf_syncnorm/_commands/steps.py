@@ -11,7 +11,8 @@ from tf_syncnorm._commands.cases import Case, assert_close, cases, moving_statis
 from tf_syncnorm._commands.clusters import Cluster, per_replica
 from tf_syncnorm._compat.weights import copies
 
-# The compact set runs in the mode that `fit` uses, and only its core in the other modes.
+# Every case in every mode would take long. So by default, the cases in COMPACT run in the first
+# mode, which is how `fit` traces a step, and only those in CORE run in the others.
 CORE = {"images", "uneven_images", "last_replica_empty", "mask_far_from_zero", "group_norm"}
 COMPACT = CORE | {"nan", "channels_first", "float16", "bfloat16", "float64", "groups_of_1"}
 
@@ -30,6 +31,7 @@ def select(cluster: Cluster, only: str | None) -> dict[str, list[Case]]:
 
 
 def modes(cluster: Cluster) -> list[str]:
+    """The ways in which a step can run on `cluster`. The "unknown" ones hide sizes from a trace."""
     if cluster.tpu:  # Its step is always compiled, and uneven shards are padded.
         return ["tf.function"]
     compiled = [] if cluster.compiling_obstacle else ["jit_compile"]

@@ -40,7 +40,8 @@ def layers(cluster: Cluster, shape: tuple[int, ...]) -> dict[str, Row]:
 def collective(cluster: Cluster) -> Row:
     """One exchange of statistics, over the route that the layer takes."""
 
-    # Several in a row spread the cost of the call thin.
+    # To call a function costs about as much as one exchange. So it makes several in a row, and the
+    # time is divided among them.
     def chain(x: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
         x = tf.cast(tf.reshape(x, [3 * CHANNELS]), tf.float32 if cluster.tpu else tf.float64)
         for _ in range(CHAIN):
@@ -62,8 +63,8 @@ def _on_random_inputs(
 class Inputs:
     """A random x and dy for each replica, of which a trace knows the shape `known`.
 
-    By default that lacks the batch size, as in `fit`. They lie in variables, which stay on their
-    devices and hide sizes from the graph optimiser.
+    By default that lacks the batch size, as in `fit`. They lie in variables. Those stay on their
+    devices, so no copy is timed, and the graph optimiser cannot fold them as it would constants.
     """
 
     def __init__(self, strategy: Any, shape: tuple[int, ...], dtype: str, known: Any = None):
@@ -87,7 +88,7 @@ class Inputs:
 
 
 def run_flat(strategy: tf.distribute.Strategy, function: Callable[..., Any], inputs: Any) -> Any:
-    """Flat outputs, like captured inputs, keep Python's share of the time small."""
+    """`strategy.run` with a flat list of results, since Python would spend time on a nested one."""
     return tf.nest.flatten(strategy.experimental_local_results(strategy.run(function, inputs)))
 
 

@@ -1,6 +1,10 @@
-"""The rule that chooses the kernels.
+"""The rule that chooses between the native ops and the ordinary ones.
 
-A training call uses the native ops if it runs eagerly or is traced under a gradient tape, unless
+The native ops are faster, but only a process that has loaded them can run them. So no graph that
+may be stored or converted can hold them, and XLA and `tf.vectorized_map` do not know them. Nothing
+says what a graph is traced for, but one that is traced under a gradient tape is a training step.
+
+A training call therefore uses the native ops if it runs eagerly or is traced under a tape, unless
 XLA compiles it, `tf.saved_model.save` traces it, or it is in float64.
 """
 
@@ -25,7 +29,9 @@ def exportable() -> bool:
 
 
 def kernels_for(norms: Sequence[Norm]) -> Kernels:
-    # A session's graph is as often stored as it is run.
+    """The kernels for the forward pass of `norms`, which share one message."""
+    # Outside TensorFlow 2's eager mode, the graph belongs to a session. Such a graph is often
+    # stored whole, tape or no tape.
     stored = exportable() or not tf.compat.v1.executing_eagerly_outside_functions()
     wanted = switched_on() and not stored and _may_run_natively() and all(map(native.fits, norms))
     if not wanted or obstacle(placement.device()) is not None:
@@ -36,7 +42,11 @@ def kernels_for(norms: Sequence[Norm]) -> Kernels:
 
 
 def backward_kernels(forward: Kernels) -> Kernels:
-    """An eager tape that records the backward pass can differentiate only the ordinary ops."""
+    """The kernels for the backward pass of a call whose forward pass used `forward`.
+
+    If an eager tape is recording, it may want a second derivative. The native ops have gradients
+    only in a graph (see the end of `native/ops.py`), so that case takes the ordinary ones.
+    """
     recorded = tf.executing_eagerly() and tracing.recording()
     return forward if _may_run_natively() and not recorded else ordinary
 

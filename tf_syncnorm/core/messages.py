@@ -1,8 +1,18 @@
-"""Turns statistics into a message, and the replicas' total back.
+"""Turns statistics into a message, and the replicas' total back into statistics.
 
-Between replicas a message is flat, and one all-reduce merges it. With groups it is a table, in
-which each group adds to a row of its own. All replicas then see every group, so their moving
-statistics agree at no further cost. A `position` is two int32: the number of rows, and this
+An all-reduce can only add, and means and variances do not add up. So a *codec* turns them into
+values that do, in one flat vector.
+
+With `replicas_per_group`, each group of replicas needs its own sum, and most engines can only add
+over all. The message is then a table with a row for each group. A replica fills its group's row,
+and leaves zeros in the others:
+
+               replica 0   replica 1   replica 2   replica 3     total
+  group 0          a           b           0           0         a + b
+  group 1          0           0           c           d         c + d
+
+Every replica thus sees every group's statistics, and can keep the moving statistics the same as the
+others do, with no further message. A `position` is two int32 values: the number of rows, and this
 replica's row.
 """
 
@@ -16,17 +26,21 @@ from tf_syncnorm.core.statistics import Moments
 
 
 class Codec:
-    """For a shard on its own, whose message is a plain stack. `shape` is that of one statistic."""
+    """The codec of a shard on its own. Nothing is added, so a message is just the stacked values.
+
+    In all codecs, `shape` is the shape of one statistic, such as the mean.
+    """
 
     def encode(self, moments: Moments) -> tf.Tensor:
         return tf.stack(moments)
 
     def decode(self, message: tf.Tensor, shape: list[int]) -> tuple[Moments, Moments]:
-        """The moments of this shard's batch, and their average over all batches."""
+        """The moments to normalise with, and their average over all groups of replicas."""
         moments = Moments.unstack(message)
         return moments, moments
 
     def encode_gradients(self, stack: tf.Tensor) -> tf.Tensor:
+        """The backward message. `stack` has the gradients of the mean and of the variance."""
         return stack
 
     def decode_gradients(self, message: tf.Tensor, shape: list[int]) -> tf.Tensor:
@@ -35,7 +49,11 @@ class Codec:
 
 @dataclass
 class Sums(Codec):
-    """n, Σx and Σx² in float64, for float32 and half precision. No `position` means one row."""
+    """Sends n, Σx and Σx² in float64, for inputs in float32 or half precision.
+
+    The variance is then Σx²/n - mean², which cancels digits, but float64 has enough to spare. A
+    `position` of None means that all replicas are one group.
+    """
 
     position: tf.Tensor | None
 
@@ -62,9 +80,14 @@ class Sums(Codec):
 
 @dataclass
 class Rows(Sums):
-    """Nothing is wider than float64, so there each replica sends its moments in its own row.
+    """The codec for float64 inputs, which sends each replica's moments in a row of their own.
 
-    `replica` is its position among all replicas, and `per_group` how many rows a group has, or -1.
+    `Sums` needs a type that is wider than the input, and there is none. So the all-reduce only
+    gathers the moments, and each replica merges them itself, with `statistics.pool`.
+
+    Attributes:
+        replica: The position of this replica's row among those of all replicas.
+        per_group: How many replicas a group has, or -1 if there are no groups.
     """
 
     replica: tf.Tensor
@@ -91,6 +114,7 @@ def _read(table: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
 
 
 def _own_row(table: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
+    """`table`, of the shape (parts, rows, ...), with zeros in every row but that of `position`."""
     if (known := tf.get_static_value(position)) is None:
         own = tf.equal(tf.range(position[0]), position[1])
     else:

@@ -1,6 +1,9 @@
-"""The four steps in TensorFlow's own ops, which run anywhere and have every derivative.
+"""The four steps of `seam.py` in TensorFlow's own ops, which run anywhere.
 
-Statistics lack the axes that they run over. Gamma and beta keep their own shape.
+They have every derivative, and XLA can compile them. docs/method.md derives the formulas.
+
+A statistic has the shape `Norm.shape`: it lacks the axes that it runs over. In group norm, each
+channel holds a copy of its group's value, so the same formulas serve both kinds of norm.
 """
 
 import math
@@ -34,12 +37,17 @@ from tf_syncnorm.core.statistics import (
     sizes,
 )
 
-# The most values that TensorFlow may add one after the other in float32.
+# The rounding error of a running sum grows with its length. This is the most values that TensorFlow
+# is allowed to add one after the other in float32.
 _LONGEST_FLOAT32_SUM = 2048
 
 
 def statistics(norm: Norm, plan: Plan, header: Header | None) -> tf.Tensor:
-    """A first pass finds a rough mean, and a second sums about it, so that nothing cancels."""
+    """The forward message, by the corrected two-pass algorithm.
+
+    E[x²] - E[x]² would cancel nearly all digits of float32 when the mean is far from zero. So a
+    first pass finds a rough mean, and a second sums the distances from it, and their squares.
+    """
     maps, masks = _widened(norm.maps), norm.masks
 
     def mean_of(values: Iterable[tf.Tensor]) -> tf.Tensor:
@@ -105,13 +113,21 @@ def backward_apply(norm: Norm, plan: Plan, upstream: Upstream, reply: Reply) -> 
 
 
 def received(norm: Norm, plan: Plan, reply: Reply) -> tuple[Moments, Moments, Maybe]:
-    """The moments of this replica's batch; their average over all groups; whether they are ours."""
+    """Decodes the forward total.
+
+    Returns the moments to normalise with; their average over all groups of replicas, for the moving
+    statistics; and whether the headers matched.
+    """
     message, matched = _own_part(norm, plan, reply)
     return *plan.codec.decode(message, norm.shape), matched
 
 
 class _Affine(NamedTuple):
-    """What the activation gets is `(x - mean) * scale + shift + shortcut`."""
+    """Each channel's map from x to the activation's input: `z = (x - mean) * scale + shift`.
+
+    The mean is subtracted first, and is not folded into `shift`, because `x * scale` and `mean *
+    scale` would cancel each other's digits far from zero. `invstd` is 1 / sqrt(variance + epsilon).
+    """
 
     mean: tf.Tensor
     invstd: tf.Tensor
@@ -128,12 +144,14 @@ class _Affine(NamedTuple):
         return cls(moments.mean, invstd, scale, beta - moments.residual * scale)
 
     def z(self, norm: Norm, index: int, centred: Maybe = None) -> tf.Tensor:
+        """z for map number `index`, with its shortcut. `centred` is x - mean, if at hand."""
         if centred is None:
             centred = tf.cast(norm.maps[index], self.mean.dtype) - _broadcastable(norm, self.mean)
         z = centred * _broadcastable(norm, self.scale) + _broadcastable(norm, self.shift)
         if not norm.shortcuts:
             return z
-        # Unlike `+`, this refuses a shape that would only broadcast.
+        # A shortcut of the wrong shape must be an error. `+` would broadcast it, and `add_n` does
+        # not.
         return tf.add_n([z, tf.cast(norm.shortcuts[index], z.dtype)], name="add_shortcut")
 
 
@@ -143,13 +161,14 @@ def _activate(norm: Norm, z: tf.Tensor) -> tf.Tensor:
     swish, leak, cap = norm.activation
     if swish:
         return z * tf.sigmoid(z)
-    # Minus infinity times a leak of 0 would be NaN.
+    # Without a leak the result must be 0 even where z is minus infinity, whose product with 0 is
+    # NaN.
     z = tf.where(z <= 0, z * leak if leak else tf.constant(0, z.dtype), z)
     return z if cap == math.inf else tf.where(z >= cap, tf.constant(cap, z.dtype), z)
 
 
 def _activation_gradients(norm: Norm, affine: _Affine, upstream: Upstream) -> list[tf.Tensor]:
-    """The gradients of what the activation got."""
+    """The gradient of z for each map. z is computed again from x, so the tape need not keep it."""
     dys = _widened(upstream.dys)
     if norm.activation is None:
         return dys
@@ -172,11 +191,16 @@ def _centred(norm: Norm, affine: _Affine) -> list[tf.Tensor]:
 
 
 def _safe(values: tf.Tensor, mask: Maybe) -> Maybe:
-    """A masked element that holds NaN gets dy = 0, and 0 * NaN would still spread."""
+    """False for the elements that are masked and not finite, or None if there is no mask.
+
+    Padding may hold NaN. Its dy is 0, but 0 * NaN is NaN, which the sums would spread to the whole
+    channel. Masked elements that are finite stay in, since they have outputs like any other.
+    """
     return None if mask is None else tf.cast(mask, tf.bool) | tf.math.is_finite(values)
 
 
 def _own_part(norm: Norm, plan: Plan, reply: Reply) -> tuple[tf.Tensor, Maybe]:
+    """This norm's part of a total that several may share, and whether the headers matched."""
     total, matched = headers.unseal(*reply)
     if plan.message_width == norm.width:
         return total, matched
@@ -185,16 +209,17 @@ def _own_part(norm: Norm, plan: Plan, reply: Reply) -> tuple[tf.Tensor, Maybe]:
 
 
 def _axes(norm: Norm) -> Axes:
-    """Those that the statistics run over."""
+    """The axes that the statistics run over."""
     every = range(bool(norm.groups), norm.maps[0].shape.rank)
     return tuple(a for a in every if a not in norm.channels)
 
 
 def _count(norm: Norm, plan: Plan) -> tf.Tensor:
+    """How many elements each statistic covers, or the sum of their weights."""
     dtype, counts = dtype_for(norm.maps[0]), []
     for x, mask in zip(norm.maps, norm.masks, strict=True):
         if mask is None:
-            # A TPU's short batch keeps its static shape, so only `tf.shape` can count it.
+            # A TPU pads a short batch to the static shape, so only `tf.shape` gives its true size.
             extent = tf.unstack(tf.cast(tf.shape(x), dtype), x.shape.rank)
             counts.append(math.prod((extent[a] for a in _axes(norm)), start=tf.ones([], dtype)))
         else:
@@ -206,23 +231,31 @@ def _count(norm: Norm, plan: Plan) -> tf.Tensor:
 
 
 def _sum(norm: Norm, plan: Plan, terms: Iterable[tf.Tensor]) -> tf.Tensor:
-    """Over all maps. XLA adds in a tree."""
+    """The sum of `terms`, one for each map, over the axes of the statistics.
+
+    XLA adds in a tree, whose error stays small, so under XLA the plain sum will do.
+    """
     add = tf.reduce_sum if plan.xla else _sum_without_drift
     first, *others = (add(values, _axes(norm)) for values in terms)
     return sum(others, first)
 
 
 def _sum_without_drift(values: tf.Tensor, axes: Axes) -> tf.Tensor:
-    """TensorFlow's own kernel adds in a tree only along the trailing axes.
+    """`tf.reduce_sum`, with an error that does not grow with the number of values.
 
-    So this shrinks the tensor along those, or along one short axis, and finishes in float64.
+    TensorFlow's own kernel adds in a tree only along trailing axes. Along the others, as with
+    channels last, it keeps one running float32 sum, which drifts on a large map. To cast the whole
+    map to float64 would be slow. So this first shrinks the map by a sum that is safe, along the
+    trailing axes or else along one short axis, and finishes in float64.
     """
     if not axes or values.dtype == tf.float64:
         return tf.reduce_sum(values, axes)
     first = [a for a in axes if set(range(a, values.shape.rank)) <= set(axes)]
     if not first:
         size = values.shape[axes[-1]]
-        if size is None:  # A comparison would make the host wait for a GPU.
+        if size is None:
+            # The slice keeps the axis if it is short, and is empty otherwise. A comparison would
+            # say that more plainly, but would make the host wait for a GPU.
             first = tf.constant(axes[-1:])[
                 : _LONGEST_FLOAT32_SUM // (tf.shape(values)[axes[-1]] + 1)
             ]
@@ -247,7 +280,7 @@ def _pooled(norm: Norm, values: tf.Tensor) -> tf.Tensor:
 
 
 def _broadcastable(norm: Norm, statistic: tf.Tensor) -> tf.Tensor:
-    """`statistic`, ready to broadcast against the maps."""
+    """`statistic`, in a shape that broadcasts against the maps."""
     axes, shape = _axes(norm), norm.maps[0].shape
     if axes == tuple(range(len(axes))):
         return statistic
@@ -256,6 +289,7 @@ def _broadcastable(norm: Norm, statistic: tf.Tensor) -> tf.Tensor:
 
 
 def _weight_gradient(norm: Norm, gradient: tf.Tensor, weight: Maybe) -> Maybe:
+    """`gradient`, in the shape of a statistic, summed over any samples into that of `weight`."""
     if weight is None:
         return None
     gradient = tf.reduce_sum(gradient, 0) if norm.groups else gradient

@@ -3,8 +3,13 @@
     forward    statistics     →  one all-reduce  →  apply
     backward   backward sums  →  one all-reduce  →  backward apply
 
-Several norms may travel in one message. A tape keeps only the inputs and the moments. These are an
-output with a gradient of its own, which makes the backward pass differentiable in turn.
+The steps are those of `seam.Kernels`, and the all-reduce is that of a `ReplicaSet`. Several norms
+may travel in one message. docs/method.md has the formulas.
+
+The gradient is written by hand, so a tape keeps only the inputs and the moments, and none of the
+maps in between. The backward pass computes with those moments, and they depend on x. A second
+derivative would miss that if they were constants, so they are an output of the pass, with a
+gradient of their own.
 """
 
 import itertools
@@ -38,13 +43,18 @@ FORWARD = Phase(0)
 
 
 class ReplicaSet:
-    """The shards that are normalised as one. This base is a shard on its own."""
+    """The replicas whose shards are normalised as one batch, and the way to reach them.
+
+    This base class is a replica on its own, whose all-reduce does nothing. `backends/` has the
+    others.
+    """
 
     codec = Codec()
 
     def attach(
         self, forward: Callable[[], Tensors], inputs: Tensors, backward: gradients.Backward
     ) -> Tensors:
+        """Runs `forward`, and makes `backward` the gradient of its outputs."""
         return gradients.attach(forward, inputs, backward)
 
     def header(self, phase: Phase) -> Header | None:
@@ -88,7 +98,12 @@ def run(
 
 
 def check_not_recomputed() -> None:
-    """For the backward pass of a call that moves statistics. Its trace may be an earlier one."""
+    """Raises if a call that moves statistics is differentiated inside `tf.recompute_grad`.
+
+    That runs its block a second time, which must not move the statistics again. A layer can see to
+    that only if its Python runs, and a `tf.function` in between reuses the first run's trace. The
+    backward pass is the first place where this shows.
+    """
     if stack.recomputing():
         raise ValueError(
             "A batch norm in a `tf.function` inside `tf.recompute_grad` would update its "
@@ -97,6 +112,8 @@ def check_not_recomputed() -> None:
 
 
 class _Pass:
+    """One call of some norms, with what its backward pass needs from its forward pass."""
+
     def __init__(self, norms: list[Norm], replicas: ReplicaSet, kernels: Kernels | None) -> None:
         self.norms, self.replicas, self.kernels = (
             norms,
@@ -114,16 +131,24 @@ class _Pass:
         heads = self._headers(FORWARD)
         messages = list(map(self.kernels.statistics, norms, plans, heads))
         reply = self._exchange(messages, heads[0], FORWARD)
-        # Whatever ops the transport is made of, a `Recompute` must not send the message again.
+        # A `Recompute` around this call frees tensors, and computes them again in the backward
+        # pass. To compute the total again would be an all-reduce that the other replicas do not
+        # expect.
         saved_tensors.keep(reply.sent, reply.total)
         applied = [self.kernels.apply(*pair, reply) for pair in zip(norms, plans, strict=True)]
         self.replicas.confirm(applied[0].matched, FORWARD)
         return [output for own in applied for output in (*own.ys, own.moments)]
 
     def release(self, results: list[Result]) -> None:
-        """A tape holds this pass, which must not hold the layers, or what a `Recompute` frees."""
+        """Drops what the backward pass does not need, once the forward pass is done.
+
+        A tape holds this object until then, and a graph for as long as it lives. Through `moving`
+        it would keep the layers alive, and through the maps the memory that a `Recompute` is meant
+        to free.
+        """
         saved_tensors.keep(*(own.moments for own in results))
-        # The order of the backward messages hangs on these, which are only weakly linked.
+        # `gradients.attach_in_order` orders the backward messages by linking each call to the
+        # moments of the one before. It holds those weakly, so they must be kept alive here.
         self.moments = [own.moments for own in results]
         self.norms = [
             own._replace(
@@ -161,15 +186,21 @@ class _Pass:
         return found
 
     def split(self, outputs: Tensors) -> list[Result]:
+        """Turns the flat list of outputs, or of their gradients, into a `Result` for each norm."""
         rest = iter(outputs)
         return [
             Result([next(rest) for _ in range(len(norm.maps))], next(rest)) for norm in self.norms
         ]
 
     def tracking_use(self, results: list[Result]) -> list[Result]:
-        """A tape hands `backward` zeros for an output that the loss leaves out, not None.
+        """`results`, wrapped so that `backward` can tell which norms the loss uses.
 
-        So each norm's outputs pass a step of their own, which the tape visits only if it needs to.
+        Norms that share a message are one op to the tape. If the loss leaves one norm's output out,
+        the tape hands `backward` zeros for it, and its weights would get a gradient of zero where a
+        layer on its own gets None. An optimizer treats the two differently, as in weight decay.
+
+        So each norm's outputs pass through an identity of their own. The tape visits that only if
+        the loss depends on it, and the visit is recorded in `used`.
         """
 
         def tracking(index: int, found: Result) -> Result:
@@ -187,6 +218,7 @@ class _Pass:
         return tracked
 
     def _headers(self, phase: Phase) -> list[Header | None]:
+        """The norms' messages are joined into one, so only the first gets a header."""
         return [self.replicas.header(phase), *[None] * (len(self.norms) - 1)]
 
     def _exchange(self, messages: list[tf.Tensor], header: Header | None, phase: Phase) -> Reply:
@@ -195,6 +227,7 @@ class _Pass:
 
 
 def _differentiable(norm: Norm) -> Tensors:
+    """The inputs that have gradients, in the order in which `_Pass.backward` returns those."""
     weights = [m if m is not None and m.dtype.is_floating else None for m in norm.masks]
     return [*norm.maps, *weights, *norm.shortcuts, norm.gamma, norm.beta]
 
@@ -226,7 +259,12 @@ def _read(norm: Norm) -> Norm:
 
 
 def _in_this_graph(tensor: tf.Tensor | None) -> tf.Tensor | None:
-    """The gradient of a `tf.cond` can use only the tensors of its own branch."""
+    """`tensor`, or a copy of it in the current graph if it comes from outside.
+
+    The backward pass reads these tensors. The gradient of a `tf.cond` can read a forward tensor
+    only if that is in the branch's own graph (`_resolve_grad_inputs` in
+    tensorflow/python/ops/cond_v2.py).
+    """
     if tensor is None or tf.executing_eagerly():
         return tensor
     own = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()

@@ -1,4 +1,8 @@
-"""The four steps that a set of kernels offers to the pass, and what they take and return."""
+"""The four steps that a set of kernels offers to the pass, and what they take and return.
+
+This is the only interface between `passes.py`, which orders the steps and the messages, and the
+kernels, which only compute. `Kernels`, at the end, lists the steps.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,10 +29,12 @@ class Activation(NamedTuple):
 
 
 class Moving(NamedTuple):
-    """A layer's moving statistics, which `update(the batch's moments)` moves.
+    """A layer's moving statistics.
 
     Attributes:
-        variables, rate: If given, kernels may instead move this mean and variance by that share.
+        update: Moves them, given the moments of a batch.
+        variables, rate: The moving mean and variance, and 1 - momentum. If these are given, the
+            native ops may move the variables themselves, and save the ops of `update`.
     """
 
     update: Callable[[Moments], None]
@@ -37,13 +43,16 @@ class Moving(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """Maps of one rank and dtype that share their statistics, and how to normalise them.
+    """One layer's call: feature maps that share their statistics, and how to normalise them.
 
     Attributes:
+        maps: They have one rank and dtype, and the same channels.
         masks: For each map None, booleans, or each element's weight in the statistics' dtype.
             A mask has the shape of its map, or size 1 on the axes `channels`.
-        groups: If not 0, each sample has statistics of its own, for so many runs of channels.
-        shortcuts: None, or for each map a tensor like it that is added before the activation.
+        channels: The channel axes.
+        groups: 0 for batch norm. Otherwise this is group norm: each sample has statistics of its
+            own, for that many groups of neighbouring channels.
+        shortcuts: Empty, or for each map a tensor like it that is added before the activation.
     """
 
     maps: Sequence[tf.Tensor]
@@ -59,19 +68,22 @@ class Norm(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of channels."""
         return math.prod(self.maps[0].shape[a] for a in self.channels)
 
     @property
     def shape(self) -> list[Any]:
-        """That of one statistic."""
+        """The shape of one statistic: the channel axes, after the batch axis in group norm."""
         return [self.maps[0].shape[a] for a in (*[0] * bool(self.groups), *self.channels)]
 
 
 class Plan(NamedTuple):
-    """What a norm's kernels know of its surroundings.
+    """What the kernels of a norm must know besides the norm itself.
 
     Attributes:
-        start, width: Its message follows those of `start` channels, among `width` in all.
+        codec: How statistics are written into a message.
+        start, message_width: Several norms may share a message. It then has `message_width`
+            channels in all, and `start` of them come before this norm's.
         xla: XLA will compile the kernels, perhaps for a TPU, which has no float64.
     """
 
@@ -82,7 +94,7 @@ class Plan(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The total of all replicas' messages, and the one that this replica sent."""
+    """The total of all replicas' messages, and the one `sent`, against which it is checked."""
 
     total: tf.Tensor
     sent: tf.Tensor
@@ -106,7 +118,12 @@ class Upstream(NamedTuple):
 
 
 class LocalGradients(NamedTuple):
-    """This shard's part in the gradients of (mean, variance), as a message; of gamma; of beta."""
+    """The result of `backward_sums`, which is summed over this shard only.
+
+    Attributes:
+        message: The gradients of the mean and the variance, for the all-reduce to add.
+        dgamma, dbeta: The optimizer adds these across replicas, as it does for any weight.
+    """
 
     message: tf.Tensor
     dgamma: Maybe
@@ -114,6 +131,8 @@ class LocalGradients(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """The gradients of the maps, masks and shortcuts; whether the reply's header was right."""
+
     dxs: Sequence[tf.Tensor]
     dmasks: Sequence[Maybe]
     dshortcuts: Sequence[tf.Tensor]
@@ -121,16 +140,22 @@ class Gradients(NamedTuple):
 
 
 class Kernels(Protocol):
-    """`ordinary` and `native` send the same messages, and either can go on from the other."""
+    """The four steps, which the modules `ordinary` and `native.ops` both implement.
 
-    def statistics(self, norm: Norm, plan: Plan, header: Header | None) -> tf.Tensor: ...
+    The two write the same messages and moments. So replicas with different kernels can train
+    together, and the backward pass may use other kernels than the forward pass did.
+    """
 
-    def apply(self, norm: Norm, plan: Plan, reply: Reply) -> Applied: ...
+    def statistics(self, norm: Norm, plan: Plan, header: Header | None) -> tf.Tensor:
+        """Sums over this shard, and returns the forward message."""
+
+    def apply(self, norm: Norm, plan: Plan, reply: Reply) -> Applied:
+        """Normalises with the replicas' total, and moves the moving statistics."""
 
     def backward_sums(
         self, norm: Norm, plan: Plan, upstream: Upstream, header: Header | None
-    ) -> LocalGradients: ...
+    ) -> LocalGradients:
+        """Sums dy and dy * (x - mean) over this shard, for the backward message."""
 
-    def backward_apply(
-        self, norm: Norm, plan: Plan, upstream: Upstream, reply: Reply
-    ) -> Gradients: ...
+    def backward_apply(self, norm: Norm, plan: Plan, upstream: Upstream, reply: Reply) -> Gradients:
+        """Computes dx from dy and the total of the backward messages."""

@@ -1,7 +1,9 @@
 """Normalisation on one device in the ops of the stock layers, which every exporter knows.
 
-A converter to 8 bits gives each tensor one scale. So no tensor here mixes quantities, as the
-stacks of the training pass do.
+This is a second implementation beside the training pass, for graphs that may be exported. The pass
+stacks counts, means and variances into one tensor. A converter to 8 bits gives each tensor a single
+scale, so the smaller quantities of such a stack would be rounded away. No tensor here mixes
+quantities, and TensorFlow derives the gradients.
 """
 
 import functools
@@ -15,7 +17,8 @@ import tensorflow as tf
 from tf_syncnorm._compat import tracing
 from tf_syncnorm.core.statistics import Axes, dtype_for, kept, sizes
 
-# The most values that are added in float32, where their number is known.
+# The rounding error of a running sum grows with its length. A sum that is known to have more values
+# than this is done in float64.
 _LONGEST_FLOAT32_SUM = 2**20
 
 
@@ -44,18 +47,21 @@ class Measured:
     ) -> None:
         self._maps, self._folded = [tf.cast(x, dtype_for(x)) for x in maps], folded
         self._axes, self._reshaped = axes, 0 in axes and axes != tuple(range(len(axes)))
-        # Padding may hold NaN, which would reach the gradient of the statistics.
+        # Masked padding may hold NaN. Its gradient is 0, but 0 * NaN would still reach the gradient
+        # of the statistics. So such elements are replaced by 0 here, and put back in `normalize`.
         self._safe = [
             None if mask is None else tf.cast(mask, tf.bool) | tf.math.is_finite(x)
             for x, mask in zip(self._maps, masks, strict=True)
         ]
         data, average = list(map(kept, self._maps, self._safe)), _Average(self._maps, masks, axes)
-        # With the reshapes too, a second step would be one op more than the stock layer has.
+        # An exported file must have no more ops than the stock layer's. Where the statistics need
+        # reshapes, there is none to spare for a mean in two stages.
         self.mean = average(data, staged=folded and not self._reshaped)
         mean = self._broadcastable(self.mean)
         centred = [x - mean for x in data]
         if not folded:
-            # A second mean takes out the error of the first.
+            # The mean of the centred values is the rounding error of the first mean, and corrects
+            # it.
             residual = average(centred, staged=False)
             centred, self.mean = (
                 [x - self._broadcastable(residual) for x in centred],
@@ -125,7 +131,11 @@ def normalize_groups(
 
 
 def _inverse_root(value: tf.Tensor) -> tf.Tensor:
-    """A variance that has overflowed gives NaN, not 0. But 8-bit runtimes know only `rsqrt`."""
+    """1 / sqrt(value).
+
+    If the variance has overflowed, `rsqrt` gives 0, and every output would be beta with no sign of
+    a fault. The quotient gives NaN. But 8-bit runtimes know only `rsqrt`, so a saved file has that.
+    """
     return tf.math.rsqrt(value) if tracing.saving() else tf.sqrt(value) / value
 
 
@@ -140,7 +150,11 @@ class _Average:
             self.count = _total(map(self._count, maps, self.weights))
 
     def __call__(self, values: Iterable[tf.Tensor], staged: bool) -> tf.Tensor:
-        """`staged` reduces in two steps, because one running sum over a whole image drifts."""
+        """The mean of `values`, which has a tensor for each map.
+
+        One running sum over a whole image drifts in float32. With `staged`, the axes from 2 on are
+        reduced first and the rest after, so that each sum is short.
+        """
         reduce = tf.reduce_mean if self.count is None else tf.reduce_sum
         parts = [v if w is None else v * w for v, w in zip(values, self.weights, strict=True)]
         if staged and min(self.axes, default=2) < 2 <= max(self.axes):
@@ -149,7 +163,8 @@ class _Average:
         return found if self.count is None else found / tf.maximum(self.count, 1e-18)
 
     def _reduced(self, reduce: Any, part: tf.Tensor) -> tf.Tensor:
-        # XLA adds in a tree, and a TPU has no float64.
+        # XLA adds in a tree and so needs no float64, which a TPU lacks. Nor may a saved file hold
+        # it.
         length = math.prod(part.shape[a] or 1 for a in self.axes)
         if length <= _LONGEST_FLOAT32_SUM or tracing.saving() or tracing.in_xla(if_unknown=False):
             return reduce(part, self.axes, self.keepdims)

@@ -1,7 +1,8 @@
-"""Keeps what was built in the user's cache, where many processes and machines may meet.
+"""Keeps what was built in the user's cache, which many processes and machines may share.
 
-A file's name holds a digest of all that went into it, and one of its content. It appears whole or
-not at all, and never changes. So a damaged file is noticed before it is loaded, and built again.
+A folder's name is a digest of all that went into the build: the sources, and a *recipe* of flags
+and versions. So a stale build is never found. A file's name holds a digest of its content, and the
+file appears whole or not at all. So a damaged one is noticed before it is loaded, and built again.
 
 The digests stop accidents but no attacker, and these files are run. So nothing is taken from a
 place where any user of the machine could have put it.
@@ -46,6 +47,7 @@ def fetch(
     folder = _folder(home, recipe)
     try:
         with _locked(folder):
+            # Another process may have built them while this one waited for the lock.
             if found := _intact(home, recipe, names):
                 return found
             line = "".join([f"building {what}, once, into {folder}", *map(". {}".format, refusals)])
@@ -105,6 +107,7 @@ def _check_private(home: Path, path: Path) -> None:
 
 
 def _intact(home: Path, recipe: object, names: Sequence[str]) -> list[Path]:
+    """The files `names` in `home`, if all are there, private and undamaged. Otherwise none."""
     folder, found = _folder(home, recipe), {}
     for name in names:
         # Unlike `Path.glob`, this finds nothing in a folder that may not be read, and goes on.
@@ -117,6 +120,7 @@ def _intact(home: Path, recipe: object, names: Sequence[str]) -> list[Path]:
 
 
 def _store(folder: Path, name: str, content: bytes) -> Path:
+    """Writes under a temporary name, and then renames, so that no reader sees half a file."""
     part = folder / f"{uuid.uuid4().hex}.part"
     part.touch(0o644)
     part.write_bytes(content)
@@ -125,8 +129,13 @@ def _store(folder: Path, name: str, content: bytes) -> Path:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The lock ends with its process. It only saves work, so a file system may lack locks."""
-    import fcntl  # Windows has none, and gets no further than the builder's first check.
+    """Lets one process build at a time, so that the ranks of a job do not all compile.
+
+    The system frees the lock if its process dies. Two builds at once would only waste time, so on a
+    file system that has no locks, this goes on without one.
+    """
+    # Windows has no `fcntl`, and must still import this module. It never gets as far as a build.
+    import fcntl
 
     with open(folder / "lock", "w") as lock:
         with contextlib.suppress(OSError):

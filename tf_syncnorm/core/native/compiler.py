@@ -15,12 +15,18 @@ from tf_syncnorm.core.native import cache
 from tf_syncnorm.core.native.cache import SOURCES, Unavailable
 
 SHARED = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"]
+# The last two flags let the compiler vectorise loops with square roots and selections. Unlike
+# -ffast-math, they change no result, and keep NaN.
 _VECTORS = ["-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _CURE = "Install g++ 9 or newer (`apt-get install g++`), or name a C++17 compiler in CXX."
 
 
 def recipes() -> dict[str, list[str]]:
-    """The arguments for each library. None depends on the processor that builds it."""
+    """The compiler's arguments for each library.
+
+    Machines with different processors may share a cache, so nothing is built with `-march=native`.
+    The CPU kernels are built with and without AVX2 instead, and `library.py` chooses as it loads.
+    """
     flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
     tensorflow = ["-isystem", tf.sysconfig.get_include(), *flags, *tf.sysconfig.get_link_flags()]
     found = {
@@ -34,11 +40,12 @@ def recipes() -> dict[str, list[str]]:
 
 
 def libraries() -> dict[str, Path]:
-    """Each of `recipes`, from the cache."""
+    """The file of each library in `recipes`. They are built first if the cache lacks them."""
     if os.name != "posix":
         raise Unavailable("TensorFlow for Windows cannot link to other ops. Use WSL 2.")
     wanted = recipes()
-    # Environments that hold the same build of TensorFlow share the result.
+    # The recipe leaves out where TensorFlow is installed, so that environments with the same build
+    # of it share the result.
     home = tf.sysconfig.get_lib()
     recipe = (
         [[part.replace(home, "") for part in (*SHARED, *own)] for own in wanted.values()],
@@ -79,7 +86,8 @@ def _compiler() -> list[str]:
         return [os.path.abspath(found), *arguments]
     if shutil.which(program, os.F_OK) or os.path.isdir(program):
         raise _not_executable(program, "It is no file that this user may run")
-    # An image that was built ahead of time has no compiler, and should need none.
+    # An image whose ops were built ahead of time has no compiler. If it gets here, the likely fault
+    # is that the job looks in another cache than the build did, so the error says that first.
     raise Unavailable(
         f"{cache.homes()[0]} holds no build for this TensorFlow that may be loaded, and there is "
         f"no C++ compiler named {named!r} to make one. If they were built under another HOME or by "

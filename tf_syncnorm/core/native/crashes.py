@@ -1,11 +1,14 @@
 """Remembers that a trial on a GPU ended its process, so that the next start does without it.
 
-When a kernel faults, TensorFlow aborts, and its message does not say whose kernel it was. So a
-trial leaves a file in the cache while it runs. A file that is there, and that no process has
-locked, is that of a trial which never ended.
+A *trial* is the short run by which we check our kernels on a device before training uses them. If a
+kernel faults, TensorFlow aborts the process, and its message does not say whose kernel it was.
+Every restart of the job would end the same way. So a trial keeps a locked file in the cache while
+it runs. The lock ends with the process, so a file that is there but not locked is that of a trial
+which never ended.
 
-A process that is killed from outside leaves such a file too. So a trial that has passed once leaves
-none again, and only a kill in the very first one can be taken for a fault.
+A process that is killed from outside leaves such a file too. To make that mistake rare, a trial
+that has passed once is not guarded again. Only a kill during the very first one can be taken for a
+fault.
 """
 
 import contextlib
@@ -28,9 +31,11 @@ def guarded(what: str, devices: Sequence[str]) -> Iterator[None]:
     gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     kinds = sorted({str(details.get("device_name")) for details in gpus})
     try:
-        # Machines may share a cache but not its locks. Another's running trial would look dead.
+        # Machines may share a cache without seeing each other's locks. A trial that is running on
+        # another would then look dead, so each host has its own folder.
         folder = cache.writable_folder((what, kinds, tf.__version__, socket.gethostname()))
-    except Unavailable:  # What was built ahead of time runs on a disk that is all read-only.
+    except Unavailable:
+        # Ops that were built ahead of time must also run where nothing can be written.
         yield
         return
     # A machine may have GPUs of several kinds, so a pass on one says nothing about the next.
@@ -47,11 +52,13 @@ def guarded(what: str, devices: Sequence[str]) -> Iterator[None]:
     path = folder / f"{uuid.uuid4().hex}.part"
     with path.open("w") as file:
         _lock(file)
-        path = path.rename(path.with_suffix(".trial"))  # Others must never find it unlocked.
+        # The file gets its name only once it is locked, or another process could take it for dead.
+        path = path.rename(path.with_suffix(".trial"))
         try:
             yield
         finally:
-            # A fault may also come as an exception. The GPU is then lost for this process.
+            # A fault may also come as an exception, after which the GPU refuses all work. The file
+            # then stays, as after an abort.
             if alive := all(map(_alive, devices)):
                 path.unlink(missing_ok=True)
     if alive:
@@ -68,7 +75,10 @@ def _abandoned(path: Path) -> bool:
 
 
 def _lock(file: IO[str]) -> bool:
-    """A lock ends with its process. Without locks, a crash cannot be told from a running trial."""
+    """Whether the lock on `file` could be taken.
+
+    On a file system with no locks this is always False, so no trial is taken for a crash there.
+    """
     import fcntl  # Windows has none, and builds no native ops.
 
     try:
@@ -79,6 +89,7 @@ def _lock(file: IO[str]) -> bool:
 
 
 def _alive(device: str) -> bool:
+    """Whether `device` still runs ops."""
     try:
         with tf.device(device):
             tf.identity(1.0).numpy()

@@ -1,4 +1,9 @@
-"""Makes a device ready for the native ops, and compares them there with the ordinary ones."""
+"""Makes a device ready for the native ops, and compares them there with the ordinary ones.
+
+The ops are built on the user's machine, by a compiler and for a GPU that we may never have tested.
+So each device must pass a short trial before it trains with them. If anything fails, it takes the
+ordinary ops, with one warning.
+"""
 
 import contextlib
 import functools
@@ -23,7 +28,8 @@ _lock = threading.Lock()
 
 def obstacle(device: str) -> str | None:
     """Why `device` cannot run the native ops, or None. Each cause is given in one warning."""
-    # A function that names no device may be called on the CPU too.
+    # A traced function that names no device may later be called on the CPU, so a GPU needs the
+    # CPU's kernels to work too.
     with _lock:
         if cause := _cause("CPU:0") or (None if device.startswith("CPU") else _cause(device)):
             _warn(cause)
@@ -47,8 +53,10 @@ def _cause(device: str) -> str | None:
             raise Unavailable(f"They have no kernels for a {kind}.")
         loaded = library.load()
         if kind == "GPU":
+            # Reading this compiles the CUDA kernels, or raises the reason why it cannot.
             _ = loaded.capabilities
-        # A new thread is outside the caller's graph, tape and strategy.
+        # The caller may be inside a trace, a tape or a strategy, and the trial must run eagerly and
+        # leave no mark on those. They all belong to a thread, so a new thread is outside them.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_compare, device, kind).result()
     except Unavailable as error:
@@ -59,7 +67,8 @@ def _cause(device: str) -> str | None:
 
 
 def _compare(device: str, kind: str) -> None:
-    expected = {dtype: _reference(dtype) for dtype in _TOLERANCES}  # No GPU can fault in this.
+    # This runs on the CPU, before the guard, which should cover only what can fault on a GPU.
+    expected = {dtype: _reference(dtype) for dtype in _TOLERANCES}
     guard = crashes.guarded("the native ops", [device])
     with guard if kind == "GPU" else contextlib.nullcontext(), tf.device(device):
         for dtype, tolerance in _TOLERANCES.items():
@@ -74,16 +83,21 @@ def _compare(device: str, kind: str) -> None:
 
 @functools.cache
 def _reference(dtype: tf.DType) -> dict[str, np.ndarray]:
-    """On a GPU, TensorFlow would first compile the ordinary ops, for which it needs libdevice."""
+    """The results of the ordinary ops.
+
+    They run on the CPU. On a GPU, TensorFlow would first compile some of them, which needs CUDA's
+    libdevice, and a machine may lack that although our kernels work there.
+    """
     with tf.device("CPU:0"):
         return _trial(ordinary, dtype)
 
 
 def _trial(kernels: Kernels, dtype: tf.DType) -> dict[str, np.ndarray]:
-    """The four steps on three maps, which a GPU reads in its three ways.
+    """Runs the four steps on three maps, one for each `Packing` of `src/gpu.h`.
 
-    float32 is batch norm between replicas, float16 group norm with a rectifier, and bfloat16 a
-    layer with a shortcut and swish. No value lies so near a kink that rounding could cross it.
+    Each dtype also tries other features. float32 is batch norm between replicas, float16 is group
+    norm with a rectifier, and bfloat16 has a shortcut and swish. With this seed, no value lies so
+    near a kink of the rectifier that rounding could cross it, and change its gradient.
     """
     rng, shapes = np.random.default_rng(0), [(2, 700, 16, 1), (2, 3, 16, 40), (2, 1, 16, 37)]
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_syncnorm.core.native import compiler, nvrtc
 from tf_syncnorm.core.native.cache import Unavailable
 
+# The length of `Library.waiting`. It must equal kWatchdogSlots in src/ops.cc.
 SLOTS = 4096
 
 
@@ -51,7 +52,10 @@ class Library:
 
     @functools.cached_property
     def capabilities(self) -> set[int]:
-        """Those of the visible GPUs, for each of which the CUDA kernels are now compiled."""
+        """The compute capabilities of the visible GPUs, such as 90.
+
+        The first reading compiles the CUDA kernels for each, and hands them to the GPU's library.
+        """
         gpus = tf.config.get_visible_devices("GPU")
         pairs = [
             tf.config.experimental.get_device_details(g).get("compute_capability") for g in gpus

@@ -9,6 +9,7 @@ from pathlib import Path
 from tf_syncnorm.core.native import cache
 from tf_syncnorm.core.native.cache import SOURCES, Unavailable
 
+# The second option makes every unmarked function `__device__`. The top of src/gpu.cu says why.
 _OPTIONS = ["--std=c++17", "--device-as-default-execution-space"]
 # The versions of CUDA. TensorFlow does not always say which is its own, and any serves. The oldest
 # comes first, because its code loads on more drivers, and CUDA 13 has dropped the V100.
@@ -75,7 +76,8 @@ def _library() -> ctypes.CDLL:
 def _load(name: str) -> ctypes.CDLL:
     """From its pip package, or else the system's."""
     packaged = next((f for path in sys.path for f in Path(path).glob(f"nvidia/*/lib/{name}")), None)
-    # NVRTC opens this one by its bare name.
+    # NVRTC opens its builtins library by the bare name, and pip's folder is not on the loader's
+    # path. If that library is loaded already, the name is found.
     for builtins in packaged.parent.glob("libnvrtc-builtins.so.*") if packaged else ():
         ctypes.CDLL(str(builtins))
     return ctypes.CDLL(str(packaged or name))

@@ -1,4 +1,4 @@
-"""The four steps as one native op each."""
+"""The four steps of `seam.py` as one native op each. `src/ops.cc` defines the ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +31,7 @@ _CONVOLUTIONS = "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInpu
 
 
 def fits(norm: Norm) -> bool:
+    """Whether the native ops can compute `norm`. For one, its channel axes must be neighbours."""
     return (
         norm.maps[0].dtype in (tf.float32, tf.float16, tf.bfloat16)
         and norm.width > 0
@@ -45,7 +46,8 @@ def statistics(norm: Norm, plan: Plan, header: Header | None) -> tf.Tensor:
         **_common(norm, plan, header),
         masks=_masks(norm),
         M=tf.float64 if shared else tf.float32,
-        # This is the first op that XLA refuses in an earlier trace, and its error shows the name.
+        # If XLA is handed a trace that holds native ops, it refuses this one first, and its error
+        # shows the op's name. So the name tells the user the cure.
         name="syncnorm_needs_jit_compile_False",
     )
     return _with_shape(message, norm, plan, header, 3 if shared else 4)
@@ -80,13 +82,19 @@ def backward_apply(norm: Norm, plan: Plan, upstream: Upstream, reply: Reply) -> 
         **_common(norm, plan, reply.header) | _backward(norm, upstream) | _reply(reply)
     )
     dshortcuts = _probed(norm, dshortcuts)
+    # With no activation, a shortcut's gradient is dy itself, and the op was not given the
+    # shortcuts.
     if norm.shortcuts and not norm.activation:
         dshortcuts = upstream.dys
     return Gradients(_probed(norm, dxs), [None] * len(dxs), dshortcuts, _scalar(matched))
 
 
 def _probed(norm: Norm, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """In a model that grappler will move to channels first, marks `outputs` for `src/layout.h`."""
+    """`outputs`, each followed by a probe if grappler may move this model to channels first.
+
+    A probe is a `BiasAdd` that makes grappler convert the ops after it too. `src/layout.h` explains
+    that, and removes the probes before the graph runs.
+    """
     x, rank = norm.maps[0], norm.maps[0].shape.rank
     if (
         tf.executing_eagerly()
@@ -98,11 +106,14 @@ def _probed(norm: Norm, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
         or not any(op.type in _CONVOLUTIONS for op in x.graph.get_operations())
     ):
         return outputs
-    bias = tf.constant([1e-30] * norm.width)  # Grappler would drop an addition of zeros.
+    # Grappler would remove an addition of zeros before its layout pass
+    # (`ConstantFolding::SimplifyArithmeticOperations`).
+    bias = tf.constant([1e-30] * norm.width)
     return [tf.nn.bias_add(y, bias, name="syncnorm_layout_probe") for y in outputs]
 
 
 def _common(norm: Norm, plan: Plan, header: Header | None) -> dict[str, Any]:
+    """The inputs and attributes that all four ops take."""
     effects.forbid_saving(_UNSAVEABLE)
     swish, leak, cap = norm.activation or Activation()
     slot = header.watch.slot if header and header.watch else 0
@@ -128,7 +139,7 @@ def _weights(norm: Norm) -> dict[str, Any]:
 
 
 def _backward(norm: Norm, upstream: Upstream) -> dict[str, Any]:
-    """Only an activation's gradient needs the shortcuts."""
+    """The inputs of both backward ops. They need the shortcuts only to compute z again."""
     weights = _weights(norm if norm.activation else norm._replace(shortcuts=()))
     return weights | {"masks": _masks(norm), "dy": upstream.dys, "moments": upstream.moments}
 
@@ -138,7 +149,7 @@ def _reply(reply: Reply) -> dict[str, Any]:
 
 
 def _masks(norm: Norm) -> list[tf.Tensor]:
-    """A scalar stands for none."""
+    """The masks as an op's list. That cannot hold None, so a scalar stands for no mask."""
     if all(mask is None for mask in norm.masks):
         return []
     return [tf.constant(True) if mask is None else mask for mask in norm.masks]
@@ -147,6 +158,7 @@ def _masks(norm: Norm) -> list[tf.Tensor]:
 def _with_shape(
     message: tf.Tensor, norm: Norm, plan: Plan, header: Header | None, parts: int
 ) -> tf.Tensor:
+    """Sets the static shape, which the op does not infer. A channel has `parts` values."""
     if not isinstance(plan.codec, Sums):
         message.set_shape([parts, *norm.shape])
         return message
@@ -157,6 +169,7 @@ def _with_shape(
 
 
 def _listed(tensor: Maybe) -> list[tf.Tensor]:
+    """An op has no optional inputs, so it takes a list of one tensor or none."""
     return [] if tensor is None else [tensor]
 
 
@@ -170,8 +183,9 @@ def _scalar(tensors: Sequence[tf.Tensor]) -> Maybe:
     return _only(tensors)
 
 
-# A higher derivative differentiates the ordinary twin of a backward op. In a graph, nothing can
-# tell whether one will be wanted while the op is being made.
+# A second derivative differentiates the backward pass. While a graph is traced, nothing says
+# whether one will be asked for later, so the native backward ops need gradients. These build the
+# same step again from ordinary ops, on the same inputs, and let TensorFlow differentiate that.
 
 _BACKWARD = "x", "position", "header", "masks", "shortcuts", "gamma", "beta", "dy", "moments"
 
@@ -207,9 +221,14 @@ def _differentiate(
     in_ordinary_ops: Callable[..., list[tf.Tensor]],
     incoming: Sequence[Maybe],
 ) -> list[Maybe]:
-    """`names` are those of the op's arguments, in their order."""
+    """The gradients of a backward op's inputs, given those of its outputs.
+
+    `names` are the op's arguments, in their order. They rebuild the `Norm` and the `Plan` from
+    which the op was made, and `in_ordinary_ops` computes its outputs from those.
+    """
     attribute, counts = op.get_attr, {"dy": op.get_attr("Nx"), "moments": 1, "total": 1}
-    # One tensor may be several of the inputs, and each gets a gradient of its own.
+    # One tensor may be several of the inputs, such as x and a shortcut. `tf.gradients` would give
+    # each of them the sum of both gradients, so each input gets a copy of its own.
     inputs = [tf.identity(x) if x.dtype.is_floating else x for x in op.inputs]
     rest = iter(inputs)
     given = {n: [next(rest) for _ in range(counts.get(n) or attribute(f"N{n}"))] for n in names}
