@@ -32,12 +32,11 @@ for _name in _OPTIONAL:
     del sys.modules[_name]
 # Tracing makes millions of objects, which the collector would walk again and again.
 gc.set_threshold(50_000, 20, 100)
-gc.enable()
-# `convert` and the memory tests walk all objects, and most belong to imported modules. So those are
-# set aside, and `convert` is not told: it cannot see a model that a module made as it was imported.
-# The fixture `real_collector` undoes this.
+# The import has left its objects in the youngest generation. Thawing puts them into the oldest
+# without a walk. None stays frozen, so that `convert` searches them as in a user's program.
 gc.freeze()
-count_frozen, gc.get_freeze_count = gc.get_freeze_count, lambda: 0
+gc.unfreeze()
+gc.enable()
 
 
 def with_room(call, *arguments):

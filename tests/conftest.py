@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 from pathlib import Path
 
@@ -7,7 +6,7 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
-from tests import count_frozen, with_room
+from tests import with_room
 from tf_syncnorm.core import choice, ordinary
 from tf_syncnorm.core.native import devices
 from tf_syncnorm.core.native import ops as native
@@ -57,20 +56,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path, len(places)))
     for item in items:
         item.runtest = functools.partial(with_room, item.runtest)
-
-
-def pytest_collection_finish():
-    gc.freeze()
-
-
-@pytest.fixture
-def real_collector(monkeypatch):
-    """As in a user's program, nothing is frozen until the test freezes it."""
-    monkeypatch.setattr(gc, "get_freeze_count", count_frozen)
-    gc.unfreeze()
-    yield
-    gc.collect()
-    gc.freeze()
 
 
 @functools.cache

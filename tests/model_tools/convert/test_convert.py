@@ -346,7 +346,7 @@ def test_freezing_reaches_a_compiled_model_around_the_converted_one():
     assert not np.array_equal(model.get_weights()[-2], kernel)
 
 
-def test_functions_that_were_traced_before_see_the_new_layers(real_collector):
+def test_functions_that_were_traced_before_see_the_new_layers():
     model, _ = single()
     function = tf.function(lambda x: model(x))
     before = function(X)
@@ -366,7 +366,7 @@ def test_functions_that_were_traced_before_see_the_new_layers(real_collector):
 
 @pytest.mark.once
 @pytest.mark.parametrize("frozen", [False, True])
-def test_the_search_for_holders_keeps_nothing_alive(real_collector, frozen):
+def test_the_search_for_holders_keeps_nothing_alive(frozen):
     """Python could not finish a tuple that something else still held."""
     models, bystanders = [single()[0], single()[0]], [threading.Event()]
     gone = weakref.ref(bystanders[0])
