@@ -1,5 +1,6 @@
 """Every Python block in the docs runs, or is part of a file that other tests run."""
 
+import inspect
 import json
 import re
 
@@ -39,16 +40,15 @@ def test_the_readme_links_to_every_page():
 
 
 def recorded():
-    parts = ("exchange", "layer", "scaling", "accuracy")
     return {
         part: json.loads((ROOT / f"docs/benchmarks/{part}.json").read_text())["results"]
-        for part in parts
+        for part in inspect.signature(report.headline).parameters
     }
 
 
 def test_the_readme_has_the_recorded_figures_and_no_others():
     readme, table = PAGES[0].read_text(), report.headline(**recorded())
-    assert table in readme, f"Put this table into README.md:\n{table}"
+    assert table in readme, f"Put these tables into README.md:\n{table}"
     assert not re.findall(r"[\d.]+(?:×|%| m?s\b)", readme.replace(table, ""))
 
 

@@ -210,21 +210,46 @@ def accuracy(results: list[Row]) -> str:
     return table(head, ([name, *cells] for name, cells in lines.items()))
 
 
-def headline(exchange: Row, layer: Row, scaling: Row, accuracy: list[Row]) -> str:
-    """The README's table, from the results of four benchmarks."""
+def headline(
+    exchange: Row,
+    models: list[Row],
+    simulated: list[Row],
+    layer: Row,
+    scaling: Row,
+    accuracy: list[Row],
+) -> str:
+    """The README's two tables. Each argument holds the results of the benchmark of that name."""
+    routes = {
+        "direct": "Ours, direct exchange",
+        "all_reduce": "Ours, all-reduce",
+        "keras": "Keras 3, no sync",
+        "keras_sync": "Keras 3, sync",
+    }
+    steps = (
+        [job, *(cost(times, name) for name in routes)]
+        for job, times in exchange.items()
+        if "keras" in times  # Jobs that do not run Keras's layer stay on the performance page.
+    )
     alone, two, group = (
         layer["settings"][name]
         for name in ("One device", "2 replicas, through an all-reduce", "`GroupNormalization`")
     )
     error = {r["norm"]: f"{mean(r['errors']):.1f}%" for r in accuracy if r["per_replica"] == 1}
     plain, recomputed = (own["step_mb"] for own in scaling["recompute"].values())
-    workers = exchange["2 workers"]
+    resnet, (few, many) = models[0]["times"], simulated
+
+    def ratio(times: Row, ours: str, other: str) -> str:
+        return f"{times[ours]['ms'] / times[other]['ms']:.2f}×"
+
     figures = {
-        "A step on 2 workers of one machine, against no sync": (
-            f"{cost(workers, 'direct')} the time. Keras 3 takes {cost(workers, 'keras')} without "
-            f"sync, and {cost(workers, 'keras_sync')} with it"
+        "A step of ResNet-50 on 2 replicas of one process": (
+            f"{ratio(resnet, 'ours', 'keras')} the time of Keras 3 without sync, and "
+            f"{ratio(resnet, 'ours', 'keras_sync')} that of Keras 3 with it"
         ),
-        "The same through an all-reduce, as between machines": cost(workers, "all_reduce"),
+        "The host's time for a layer, on simulated GPUs of one process": (
+            f"{ratio(few['times'], 'direct', 'no_sync')} that of no sync on {few['gpus']} GPUs, "
+            f"and {ratio(many['times'], 'direct', 'nccl')} that of NCCL on {many['gpus']}"
+        ),
         "Test error on digits, at 1 image a replica": (
             f"{error['ours']}, against {error['plain']} without sync"
         ),
@@ -239,4 +264,5 @@ def headline(exchange: Row, layer: Row, scaling: Row, accuracy: list[Row]) -> st
         "`GroupNormalization`": f"{speed_up(group, 'keras', 1)} as fast as Keras 3's",
         "A 3-D network with `Recompute`": f"{1 - recomputed / plain:.0%} less memory in a step",
     }
-    return table(["Training", "Ours"], figures.items())
+    first = table(["A step's time ÷ ours with no sync", *routes.values()], steps)
+    return "\n".join([first, table(["Other figures", "Ours"], figures.items())])
