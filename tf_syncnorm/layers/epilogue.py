@@ -123,7 +123,7 @@ def in_kernels(activation: Any) -> Activation | None:
 
 
 def finish(layer: Any, y: tf.Tensor, shortcut: tf.Tensor | None) -> tf.Tensor:
-    """`activation(y + shortcut)` in ordinary ops and the layer's dtype, as separate layers give it."""
+    """`activation(y + shortcut)` in ordinary ops and the layer's dtype, like separate layers."""
     y = tf.cast(y, layer.compute_dtype)
     y = y if shortcut is None else y + tf.cast(shortcut, y.dtype)
     if (activation := activation_of(layer)) is None:

@@ -258,7 +258,7 @@ def _refuse_if(mask: tf.Tensor, condition: Any, message: str) -> tf.Tensor:
 
 
 def _fits(mask: tf.Tensor, x: tf.Tensor, axes: Sequence[int]) -> bool:
-    """Whether the axes of `mask` can broadcast to those `axes` of `x`, as far as sizes are known."""
+    """Whether `mask` can broadcast to those `axes` of `x`, as far as their sizes are known."""
     return len(axes) == mask.shape.rank <= x.shape.rank and all(
         size in (None, 1) or x.shape[a] in (None, size)
         for a, size in zip(axes, mask.shape, strict=True)

@@ -1,4 +1,10 @@
-"""Shows whether a job is synchronised, and whether it needs to be."""
+"""Shows whether a job is synchronised, and whether it needs to be.
+
+`agreement` compares the processes, `reach` counts the replicas that each layer hears from, and
+`survey` measures the layers on data. `advice` turns those figures into sentences, and `cures`
+writes the calls that they recommend. A finding is a fault, and makes the report not OK. Advice is
+not.
+"""
 
 import math
 from typing import Any
@@ -67,7 +73,16 @@ def check(model: Layer, data: Any = None, forward: Function | None = None) -> Ch
 
 
 class _Check:
-    """Each step depends only on what all processes know, so all take the same steps."""
+    """One run of `check`, in one process.
+
+    Most of its steps run collectives, so a process that skipped one would leave the others waiting.
+    Every decision about the next step therefore depends only on what all processes know.
+
+    Attributes:
+        reached: For each batch norm that trains, the replicas that it reaches.
+        agree: For each batch norm, whether its moving statistics are the same on all replicas.
+        figures: For each batch norm, what the data showed.
+    """
 
     def __init__(self, model: Layer, found: tree.Found, forward: Function | None) -> None:
         self.model, self.found, self.forward = model, found, forward
@@ -76,7 +91,7 @@ class _Check:
         self.built = [layer for layer in batch_norms if layer.built]
         self.job = agreement.meet(compat.strategy_of(model), self.norms)
         self.probe = Prober(self.job)
-        # Of the layers that train. Until they are probed, this is what their settings say.
+        # Until the layers have been probed, this is only what their settings say.
         self.reached = {
             x: Reach(None if reach.asks_for_sync(x) else 1) for x in batch_norms if uses_batch(x)
         }
@@ -97,10 +112,16 @@ class _Check:
         return CheckReport(job.name, job.size, rows, *remarks, *self._kernels(), *self._exchange())
 
     def _check_arguments(self, data: Any) -> None:
-        """All processes raise together, or the others would wait."""
-        # A model whose `train_step` calls only its parts never counts as built.
+        """Refuses an unbuilt model, or `data` in only some processes.
+
+        The processes compare their answers first. If one raised alone, the others would wait for
+        it.
+        """
+        # A model whose `train_step` calls only its parts, as a GAN's does, never counts as built
+        # itself. So unless we must call the whole model, one built part is enough.
         parts = self.found if data is None or self.forward else [self.model]
-        # Keras 3's default `build` creates no weights, and only weights tell the strategy.
+        # Keras 3's default `build` marks a model as built without creating any weights. We need
+        # weights, because they tell us which strategy the model belongs to.
         built = any(part.built and part.weights for part in parts)
         built = built or (self.model.built and not self.reached)
         flags = np.rint(self.job.gather([built, data is None], "arguments"))
@@ -114,6 +135,7 @@ class _Check:
             )
 
     def _check_layers(self, data: Any) -> None:
+        """Probes each layer, reads the data if all is well so far, and compares the statistics."""
         job, found = self.job, self.found
         recalibrate = cures.recalibrate_call(found, data, self.forward)
         self.reached = {layer: self.probe(layer) for layer in self.reached}
@@ -142,6 +164,7 @@ class _Check:
             )
 
     def _read(self, data: Any, recalibrate: str) -> None:
+        """Measures the layers on `data`, and advises. `recalibrate` is the call to recommend."""
         job, found = self.job, self.found
         self.figures, idle = Survey(self.model, found, self.built, self.forward).run(job, data)
         if not (self.figures or idle):
@@ -149,9 +172,12 @@ class _Check:
                 "No element of `data` reached a batch normalisation layer: it is empty or wholly "
                 "masked, or the model calls no such layer."
             )
+        # A layer that was called but never trained is in effect frozen. That does not follow for a
+        # subclass that does its own statistics, whose training we would not have seen.
         inferring = [layer for layer in idle if not reach.opaque(layer)]
         for layer in inferring:
             del self.reached[layer]
+        # Keras 3's layer does not synchronise when it has a mask, so we probe again with one.
         for layer in (x for x, own in self.figures.items() if own.masked and uses_batch(x)):
             self.reached[layer] = self.probe(layer, masked=True)
 
@@ -172,6 +198,7 @@ class _Check:
             )
 
     def _check_fit(self) -> None:
+        """Reports whether `fit` needs `prepare`, and whether the processes hold the same weights."""
         job, cure = self.job, "Call `sn.prepare(model)` in every process"
         if fault := prepare.fault(self.model):
             self.findings.append(f"{fault}. {cure}.")
@@ -179,7 +206,9 @@ class _Check:
             self.advice += [f"{cure} if you train with `fit`, so that all start and resume alike."]
         if job.processes == 1 or job.agrees(variables.checksum(self.model), "weights"):
             return
-        # Under Horovod they differ until the first step, by design.
+        # A strategy creates equal weights on all workers, so there a difference is a fault. Under
+        # Horovod, each rank has its own until the user's broadcast, which often follows the first
+        # step.
         if job.size == job.strategy.num_replicas_in_sync:
             self.findings.append(
                 "The workers hold different trainable weights. Load the same ones on every "
@@ -192,6 +221,7 @@ class _Check:
             )
 
     def _kernels(self) -> tuple[str, str]:
+        """Which ops train the model's layers, "native" or "ordinary", and why."""
         ours = [x for x in self.norms if isinstance(x, BatchNormalization | GroupNormalization)]
         strategy = self.job.strategy
         if not ours:
@@ -205,6 +235,7 @@ class _Check:
         return choice.describe(names or [placement.device()])
 
     def _exchange(self) -> tuple[str | None, str]:
+        """The route that the layers' messages take, and why. If they differ, the slower one."""
         job = self.job
         if job.size == 1:
             return None, ""

@@ -11,8 +11,8 @@ from tf_syncnorm.model_tools.check.survey import Figures
 from tf_syncnorm.model_tools.shared.job import Job
 from tf_syncnorm.model_tools.shared.tree import Found, named
 
-# In standard deviations. It is the spread of 24 independent values, and docs/performance.md has
-# the experiment behind it.
+# The largest spread or lag that needs no action, in standard deviations. Statistics that are taken
+# from 24 independent values have this spread. docs/performance.md has the experiment behind it.
 LIMIT = 0.25
 # The fewest values for each channel that a whole batch should have.
 FEWEST = 16
@@ -23,6 +23,7 @@ NO_SPREAD = 1e-5
 def on_sync(
     job: Job, found: Found, figures: dict[Layer, Figures], synced: set[Layer]
 ) -> Iterator[str]:
+    """Advice on which layers need sync, and which of the `synced` ones could do without."""
     spreads = {x: f.spread for x, f in figures.items() if uses_batch(x) and math.isfinite(f.spread)}
     if not spreads:
         return
@@ -67,9 +68,10 @@ def on_sync(
 def on_moving_statistics(
     job: Job, found: Found, figures: dict[Layer, Figures], cure: str
 ) -> Iterator[str]:
-    """`cure` is the call of `recalibrate`."""
+    """Advice on whether the moving statistics fit the data. `cure` is the call of `recalibrate`."""
     lags = {x: own.lag for x, own in figures.items() if math.isfinite(own.spread + own.lag)}
-    # The statistics of little data are uncertain themselves.
+    # The mean of n values is itself uncertain by 1 / sqrt(n) standard deviations. We allow twice
+    # that on top of the limit, or a small sample of data would make good statistics look stale.
     late = [x for x in lags if lags[x] > LIMIT + 2 / math.sqrt(figures[x].seen)]
     if lags and not late:
         yield "The moving statistics fit the data."

@@ -1,7 +1,8 @@
 """Finds out whether the processes reach each other, and hold the same model and statistics.
 
-Ranks whose models differ must still meet, to be told so. So the size of each exchange is one that
-all ranks know.
+An all-reduce hangs or fails if its tensors differ in size. Processes whose models differ must still
+get through these exchanges, to be told so. So no size here depends on the model until the processes
+have agreed on it.
 """
 
 from itertools import compress
@@ -22,7 +23,8 @@ from tf_syncnorm.model_tools.shared import tree, variables
 from tf_syncnorm.model_tools.shared.job import Job
 
 NORMS = compat.AnyBatchNorm, keras.layers.GroupNormalization
-# In standard deviations. Replicas that share their statistics agree to the last bit, as a rule.
+# How far apart two replicas' moving statistics may be: for the mean in standard deviations, and for
+# the variance as a fraction of it. Replicas that share them agree to the last bit, as a rule.
 TOLERANCE = 1e-4
 
 _SETTINGS = (
@@ -35,7 +37,8 @@ def meet(strategy: tf.distribute.Strategy, norms: tree.Found) -> Job:
     """The job that the strategy or Horovod connects, or else the user's own backend."""
     job, known = Job(strategy, "auto", "check"), set(backends.registered())
     named = known & {getattr(layer, "backend", None) for layer in norms}
-    # A rank that forgot to name its backend must still join the others.
+    # A process whose layers do not name the registered backend must still join the others over it.
+    # Otherwise they would wait for it, and could not report that very mistake.
     if not named and len(known) == 1 and launchers.announced()[1] > 1:
         named = known
     if named and job.processes == 1:
@@ -45,6 +48,7 @@ def meet(strategy: tf.distribute.Strategy, norms: tree.Found) -> Job:
 
 
 def of_processes(job: Job) -> list[str]:
+    """The finding, if some replicas are missing from the sum, or some processes from the job."""
     source, count = launchers.announced()
     if not job.heard.all():
         return [
@@ -62,11 +66,13 @@ def of_processes(job: Job) -> list[str]:
 
 
 def of_models(job: Job, found: tree.Found) -> list[str]:
+    """The finding, if the processes' models differ, with the first layer at which they do."""
     layers = [layer for layer in found if _own_weights(layer) or tree.is_leaf(layer)]
     digests = [digest(_describe(layer)) for layer in layers]
     wholes = np.rint(job.gather([len(digests), digest(*digests)], "models"))
     if not (differs := (wholes != wholes[:1]).any(1)).any():
         return []
+    # Now that all know the longest model's length, they can compare layer by layer.
     padding = [-1] * (int(wholes[:, 0].max()) - len(digests))
     parts = np.rint(job.gather(digests + padding, "layers"))
     first = int((parts != parts[0]).any(0).argmax())
@@ -89,7 +95,7 @@ def of_statistics(
     `cure` is the call of `recalibrate`.
     """
     own = [moving_statistics(job, layer) for layer in layers]
-    # Replica 0's, for all: the other processes add zeros.
+    # This broadcasts the statistics of replica 0, since the other processes add zeros to the sum.
     first = job.total(np.concatenate(own, 2)[np.equal(job.ranks, 0)].sum(0), "moving statistics")
     firsts = np.split(first, np.cumsum([values.shape[2] for values in own])[:-1], 1)
     flags = []
@@ -116,14 +122,22 @@ def of_statistics(
 
 
 def moving_statistics(job: Job, layer: Layer) -> np.ndarray:
-    """[replica of this process, mean or variance, channel], read with no collective."""
+    """The layer's moving statistics, in the shape [local replica, mean or variance, channel].
+
+    It reads each replica's copy directly. To read the distributed variable might run a collective,
+    or average away the very differences that we look for.
+    """
     pairs = zip(copies(layer.moving_mean), copies(layer.moving_variance), strict=True)
     values = np.array([[copy.numpy().ravel() for copy in pair] for pair in pairs], "float64")
     return np.broadcast_to(values, (len(job.ranks), *values.shape[1:]))
 
 
 def _describe(layer: Layer) -> str:
-    """What must be the same on every rank. Names need not be, nor weights before a broadcast."""
+    """A description of `layer` that must be the same in every process.
+
+    It leaves out the name, which Keras may number differently, and the values of the weights, which
+    may differ until they are broadcast.
+    """
     parts = [type(layer).__name__]
     if weights := _own_weights(layer):
         parts += [layer.compute_dtype, *(str(list(weight.shape)) for weight in weights)]
@@ -131,12 +145,14 @@ def _describe(layer: Layer) -> str:
     for name in _SETTINGS if isinstance(layer, NORMS) else ():
         if (value := getattr(layer, name, None)) is not None:
             value = float(value.numpy()) if hasattr(value, "numpy") else value
-            # A saved file may hold the float32 next to the number.
+            # A number that has been through a saved file may have been rounded to float32. So only
+            # six digits count, or a process that has loaded the model would seem to differ.
             parts.append(f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}")
     return ", ".join(parts)
 
 
 def _own_weights(layer: Layer) -> list[Any]:
-    # A model also holds the variables of its metrics, from its first step on.
+    # From its first step on, a model also holds the variables of its metrics. Those must not count,
+    # since one process may have run a step where another has not.
     weights = layer.trainable_weights if isinstance(layer, keras.Model) else layer.weights
     return variables.own(layer, weights)

@@ -1,4 +1,8 @@
-"""Writes the calls that `check` advises. Each must run on the model as it is printed."""
+"""Writes the calls that `check` advises.
+
+A user will copy them, so each must run on the model exactly as it is printed, and change only the
+layers in question. Where no call would work, `obstacle` says why.
+"""
 
 import ast
 import functools
@@ -18,6 +22,7 @@ from tf_syncnorm.model_tools.convert import replacements, restore
 from tf_syncnorm.model_tools.shared import batches, private_calls, tree
 from tf_syncnorm.model_tools.shared.job import Job
 
+# Classes whose `__init_subclass__` is known to do nothing that matters here.
 _HARMLESS = (object, Generic)
 
 
@@ -26,7 +31,8 @@ def refusal(layer: Layer) -> str | None:
     try:
         replacements.make(layer, "sync", {})
     except ValueError as error:
-        # To exclude the layer would not synchronise it.
+        # `convert` suggests excluding the layer, which lets the rest be converted. Here the aim is
+        # to synchronise this very layer, so that is no cure.
         cure = "Leave the statistics to `super().call`, and derive"
         return str(error).replace("Name the layer in `exclude`, or derive", cure)
     return None
@@ -42,8 +48,9 @@ def obstacle(job: Job, found: tree.Found, layer: Layer) -> str | None:
         return "They were built outside the strategy's scope: create or load them inside it."
     if late := next(filter(restore.may_yet_create, holders), None):
         return f"'{late.name}' is not built: call it on a batch, and call `check` again."
-    # `convert` may derive a class from a holder's. To try that would run the user's hook, which
-    # may refuse, or may register the new class in the old one's place.
+    # `convert` may have to derive a class from that of a holder, which runs its
+    # `__init_subclass__`. That hook may refuse, or register the new class in the old one's place.
+    # `check` must change nothing, so it cannot try, and takes any such hook for an obstacle.
     for kind in (kind for holder in holders for kind in type(holder).__mro__):
         if "__init_subclass__" in vars(kind) and not (compat.is_stock(kind) or kind in _HARMLESS):
             return (
@@ -67,21 +74,27 @@ def sync_call(found: tree.Found, layers: list[Layer], backend: str) -> str:
 
 
 def unsync_call(found: tree.Found, layers: list[Layer]) -> str:
+    """The call that makes `layers` local. It clears any groups, which need `synchronized=True`."""
     grouped = any(getattr(layer, "replicas_per_group", None) for layer in layers)
     options = {"replicas_per_group": None} if grouped else {}
     return convert_call(found, layers, synchronized=False, **options)
 
 
 def convert_call(found: tree.Found, chosen: Collection[Layer], **options: Any) -> str:
-    """Such as "`sn.convert(model, include='conv5_*')`"."""
+    """The call that converts just `chosen`, such as "`sn.convert(model, include='conv5_*')`"."""
     include, exclude = _selection(found, set(chosen))
-    # `convert` refuses to pass over a layer that may yet create norms, unless it is told to.
+    # `convert` refuses a model with an unbuilt layer that may yet create norms, unless that layer
+    # is excluded.
     exclude += [glob.escape(tree.name(found, x)) for x in found if restore.may_yet_create(x)]
     return _call("convert", "model", **options, **_patterns(include, exclude))
 
 
 def narrowed(error: str, found: tree.Found, layers: list[Layer]) -> str:
-    """The `error` of some layers, with its call of `convert` written out for them."""
+    """The text `error`, with any call of `convert` in it limited to `layers`.
+
+    A layer's error suggests a call on the whole model, since the layer knows nothing of its place
+    in it.
+    """
 
     def call(match: re.Match[str]) -> str:
         value = None if match[2] == "..." else ast.literal_eval(match[2])
@@ -91,6 +104,7 @@ def narrowed(error: str, found: tree.Found, layers: list[Layer]) -> str:
 
 
 def can_recalibrate(layer: Layer) -> bool:
+    """Whether `recalibrate` would measure `layer`, and neither skip nor refuse it."""
     theirs = isinstance(layer, backends.horovod.own_layer() or ())
     return uses_batch(layer) and not (theirs or getattr(layer, "virtual_batch_size", None))
 
@@ -104,7 +118,7 @@ def recalibrate_call(found: tree.Found, data: Any, forward: Any) -> str:
         arguments.append("forward=forward")
     trained = recalibrate.chosen(found, None, None)
     able = list(filter(can_recalibrate, trained))
-    # One call pools the data of one backend's processes.
+    # `recalibrate` refuses layers with different backends, so each backend gets a call of its own.
     named = sorted({x.backend for x in able if isinstance(x, BatchNormalization)}) or ["auto"]
     calls = []
     for backend in named:
@@ -124,7 +138,11 @@ def _patterns(include: list[str], exclude: list[str]) -> dict[str, Any]:
 
 
 def _selection(found: tree.Found, chosen: set[Layer]) -> tuple[list[str], list[str]]:
-    """The `include` and `exclude` that select the batch norms `chosen`, and no others."""
+    """The `include` and `exclude` that select the batch norms `chosen`, and no others.
+
+    To keep the call short, it uses a pattern such as "conv5_*" wherever that matches several chosen
+    layers and no other.
+    """
     norms = tree.of_kind(found, compat.AnyBatchNorm)
     if chosen == norms.keys():
         return [], []
@@ -138,6 +156,7 @@ def _selection(found: tree.Found, chosen: set[Layer]) -> tuple[list[str], list[s
             wide = (p for p in starts if hits(p) <= chosen and len(hits(p)) > 1)
             include.append(next(wide, glob.escape(name)))
             covered |= hits(include[-1])
-    # The path of a layer at the top is a bare name, which a deeper layer may have too.
+    # The path of a layer at the top of the model is a bare name, which also matches any deeper
+    # layer of that name. Those must be excluded again.
     exclude = [glob.escape(name) for layer, name in names.items() if layer in covered - chosen]
     return include, exclude

@@ -1,4 +1,8 @@
-"""Counts the replicas that a batch norm reaches, over its own route, and says why they are few."""
+"""Counts the replicas that a batch norm reaches, over its own route, and says why they are few.
+
+A layer's settings say only what it is meant to do. So we send a real message the way that the layer
+would, with one value from each replica, and see how many the statistics cover.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +26,13 @@ from tf_syncnorm.model_tools.shared.job import Job, strategy_name
 
 
 class Reach(NamedTuple):
-    """The fewest replicas that any replica's statistics cover, or the error that training gives."""
+    """What a probe of one layer found.
+
+    Attributes:
+        replicas: The fewest replicas that any replica's statistics cover, or None if not known.
+        backend: What carried the message, in the user's words, if it reached another replica.
+        error: The error that the probe raised, which training would raise too.
+    """
 
     replicas: int | None
     backend: str | None = None
@@ -30,6 +40,7 @@ class Reach(NamedTuple):
 
 
 def asks_for_sync(layer: Layer) -> bool:
+    """Whether `layer` is meant to be synchronised, by its setting or by being Horovod's own."""
     theirs = backends.horovod.own_layer()
     return bool(layer.synchronized or (theirs and isinstance(layer, theirs)))
 
@@ -48,7 +59,11 @@ def opaque(layer: Layer) -> bool:
 
 
 class Prober:
-    """Layers that take the same route share one exchange, and one trace."""
+    """Finds the `Reach` of each layer that it is called on.
+
+    A probe costs a trace and a collective. So it is made once for all layers that take the same
+    route.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -59,7 +74,8 @@ class Prober:
     def __call__(self, layer: Layer, masked: bool = False) -> Reach:
         if opaque(layer):
             return Reach(None if self.several else 1)
-        # Keras 2's fused op bypasses a subclass's statistics.
+        # Keras 2's fused kernel computes the statistics itself, and never calls a subclass's
+        # methods.
         own = _has_own_moments(layer) and not getattr(layer, "fused", False)
         if not (own or asks_for_sync(layer)):
             return Reach(1)
@@ -77,11 +93,13 @@ class Prober:
         return self.known[key]
 
     def state(self, layer: Layer, reach: Reach) -> str:
+        """The layer's state in the report. In a job of one replica, it goes by the layer's setting."""
         alone = reach.replicas == 1 and self.several
         asked = asks_for_sync(layer) and not (alone or opaque(layer))
         return "synchronised" if asked or (reach.replicas or 0) > 1 else "local"
 
     def _measure(self, layer: Layer, masked: bool) -> Reach:
+        """Runs `_count` on every replica, and takes the least of their answers."""
         strategy, ranks = self.job.strategy, iter(self.job.ranks)
         first = strategy.experimental_distribute_values_from_function(
             lambda _: tf.constant(float(next(ranks) == 0))
@@ -98,12 +116,17 @@ class Prober:
 
 
 def _count(layer: Layer, first: tf.Tensor, masked: bool) -> tf.Tensor:
-    """Each replica has one value: `first` is 1 on replica 0, and 0 on the others."""
+    """The number of replicas that this replica's statistics cover.
+
+    Each replica has one value, `first`, which is 1 on replica 0 and 0 on the others. Our pass
+    returns the count itself. Any other layer gives only a mean, which over n replicas is 1 / n.
+    """
     value = tf.identity(first)
     if not isinstance(layer, BatchNormalization):
         mean = private_stock_norms.batch_mean(layer, value, masked)
         return tf.maximum(tf.math.reciprocal_no_nan(mean), 1.0)
-    # The layer's own identity would count this as its first use.
+    # The backends keep track of a layer's calls by its identity. A probe under that identity would
+    # count as the layer's first use, and so disturb the training that follows.
     caller = Caller(layer.name, "check's count", _dtype(layer), 1)
     replicas = backends.resolve(*sync_settings(layer), caller)
     backends.strategy.check_variable(tf_variable(layer.moving_mean), layer.name)
@@ -117,6 +140,7 @@ def _dtype(layer: Layer) -> Any:
 
 
 def _backend(layer: Layer, strategy: tf.distribute.Strategy) -> str:
+    """What carries the layer's messages, in the words of the report."""
     if not asks_for_sync(layer):
         return "its own"
     named = getattr(layer, "backend", "strategy") if layer.synchronized else "horovod"
@@ -145,6 +169,7 @@ def findings(job: Job, found: tree.Found, reached: dict[Layer, Reach]) -> Iterat
 
 
 def _cause(job: Job, found: tree.Found, layer: Layer) -> str:
+    """Why `layer` reaches too few replicas, and the cure. The caller fills in any "{call}"."""
     if refusal := cures.obstacle(job, found, layer):
         return f"`convert` cannot synchronise them. {refusal}"
     ours = isinstance(layer, BatchNormalization)

@@ -34,7 +34,7 @@ class CheckReport:
     layers: tuple[CheckRow, ...]
     findings: tuple[str, ...]
     advice: tuple[str, ...]
-    # A pickled report may lack these.
+    # A report that an earlier release has pickled lacks these fields, so they need defaults.
     kernels: str = "ordinary"
     _why: str = ""
     exchange: str | None = None
@@ -93,9 +93,11 @@ def _table(rows: tuple[CheckRow, ...]) -> str:
 
 
 def _list(title: str, items: tuple[str, ...]) -> str:
+    """`items` as a wrapped list of bullet points under `title`."""
     wrapper = textwrap.TextWrapper(
         WIDTH, "- ", "  ", break_long_words=False, break_on_hyphens=False
     )
-    # Code stays on one line, so that it can be copied.
+    # A call that the user is meant to copy must not be broken across lines. So while we wrap the
+    # text, the spaces between backticks are NUL characters.
     glued = (re.sub("`.*?`", lambda code: code[0].replace(" ", "\0"), item) for item in items)
     return "\n".join([f"{title}:", *map(wrapper.fill, glued)]).replace("\0", " ")

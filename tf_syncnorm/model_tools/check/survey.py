@@ -1,7 +1,11 @@
 """Measures, on data, how much each layer's statistics depend on who shares them.
 
-A distance between two sets of statistics is the root mean square by which the normalised values
+The distance between two sets of statistics is the root mean square by which the normalised values
 would change, if a layer used one set in place of the other. Its unit is a standard deviation.
+
+Two such distances are reported. The spread goes from a replica's own statistics to those of the
+whole batch, and so says what sync changes. The lag goes from the statistics of all the data to the
+moving ones, and so says what `recalibrate` would change.
 """
 
 import contextlib
@@ -23,7 +27,14 @@ from tf_syncnorm.model_tools.shared.tally import Tally, pool
 
 
 class Figures(NamedTuple):
-    """Those of a `CheckRow`; the values for each channel in all the data; whether a mask came."""
+    """What the data showed about one layer. The first three go into its `CheckRow`.
+
+    Attributes:
+        values: How many values one replica sees for each channel in one call, on average.
+        spread, lag: The two distances that the module describes.
+        seen: How many values each channel had in all the data.
+        masked: Whether any call had a mask.
+    """
 
     values: float
     spread: float
@@ -33,7 +44,7 @@ class Figures(NamedTuple):
 
 
 class Survey(Forward):
-    """Normalises as training does, but notes the moments of each replica's shard alone."""
+    """Normalises as training does, but records the moments of each replica's shard alone."""
 
     tool = "check"
 
@@ -52,6 +63,7 @@ class Survey(Forward):
 
         rows = []
         for layer, tally, sums in zip(self.layers, tallies, self.sums, strict=True):
+            # The tallies cover all processes already, so the sum below must not count them again.
             lag = _squared_distance(tally, *moving_statistics(job, layer)[0]) / job.processes
             flags = (layer in each for each in (self.called, self.measured, self.masked))
             rows.append([*sums, lag, *flags])
@@ -68,8 +80,10 @@ class Survey(Forward):
         return figures, inferring
 
     def after_batch(self, job: Job, calls: Measurements) -> None:
-        """Adds the distance from each shard of one batch to the whole."""
-        # A layer that is not synchronised may be called more often in one process than in another.
+        """Adds to `sums` the distance from each shard of this batch to the whole batch."""
+        # We pool a layer's first calls on all replicas, its second calls, and so on. A layer that
+        # is not synchronised may be called more often in one process than in another. The exchange
+        # needs one size, so all processes make room for the greatest number of calls.
         made = np.bincount([index for index, _, _ in calls], minlength=len(self.layers))
         most = np.rint(job.gather(made / len(job.ranks), "calls").max(0)).astype(int)
         wholes = [[Tally(x) for _ in range(n)] for x, n in zip(self.layers, most, strict=True)]
@@ -89,7 +103,11 @@ class Survey(Forward):
             exits.enter_context(probing.around(layer, self._watch))
 
     def _watch(self, layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Notes each call, and measures a frozen layer, which has no training pass."""
+        """Runs around each layer's `call`, to learn that it was called.
+
+        A frozen layer has no training pass in which to measure it, so that is done here. Its lag
+        shows whether the data is like that which its statistics came from.
+        """
         self.called.add(layer)
         if args and not (uses_batch(layer) or building() or self.obstacle(layer)):
             shard = self.shard(layer, args[0], kwargs.get("mask"))
@@ -107,11 +125,17 @@ class Survey(Forward):
 
 
 def _own_moments(shard: Shard) -> tf.Tensor:
+    """The moments of this replica's shard, without those of any other replica."""
     return shard.normalize(passes.ReplicaSet()).moments
 
 
 def _squared_distance(own: Tally, mean: np.ndarray, variance: np.ndarray) -> float:
-    """Summed over the values in `own`: from their own statistics to `mean` and `variance`."""
+    """The squared change of each normalised value in `own`, summed over all of them.
+
+    The change is from normalising with the values' own statistics, to using `mean` and `variance`.
+    It has a part from the shift of the mean, and a part from the change of scale. Their product
+    sums to zero, so the moments in `own` are enough to compute it.
+    """
     with np.errstate(invalid="ignore", divide="ignore"):
         scale, own_scale = ((x + own.layer.epsilon) ** -0.5 for x in (variance, own.variance))
         shifted = own.count * ((own.mean - mean) * scale) ** 2

@@ -1,4 +1,12 @@
-"""Changes the norm layers of a model into another kind, in place."""
+"""Changes the norm layers of a model into another kind, in place.
+
+Each layer stays the same object and gets another class, so whatever holds it sees the change. That
+works for subclassed models too, which could not be rebuilt from a graph.
+
+`convert` first plans every change, which may fail, and only then applies them, which cannot.
+`replacements` plans the change of one layer, and `subclasses` deals with a user's own batch norm
+class. `configs`, `states` and `restore` make the conversion survive saving and cloning.
+"""
 
 import contextlib
 import signal
@@ -41,7 +49,7 @@ OPTIONS = {
     "syncnorm_group": (),
     "keras_group": (),
 }
-# These convert group norm layers, and the others batch norm layers.
+# These values of `to` act on the model's group norms. All others act on its batch norms.
 _SWAPS = ("syncnorm_group", "keras_group")
 _WRAPPERS = (Parallel, Recompute)
 
@@ -97,6 +105,7 @@ def convert(
     chosen = _choose(model, to, include, exclude)
     _check_scope(chosen)
     changes = {} if to == "frozen" else _plan(chosen, to, options)
+    # Other models may hold these layers too, and their traces, optimizers and configs must follow.
     alive = private_holders.alive()
     models = private_holders.held(chosen, alive)
     blocks = configs.blocks(chosen.values(), models)
@@ -105,6 +114,7 @@ def convert(
     frozen = models if to == "frozen" else {}
     for holder, held in frozen.items():
         private_optimizers.check(holder, held)
+    # Keras 3's `compile` may have turned XLA on because every layer supported it at the time.
     beyond_xla = {x for x in changes if not getattr(changes[x].new, "supports_jit", True)}
     slowed = [
         m for m, held in models.items() if private_holders.compiles_whole(m) and held & beyond_xla
@@ -112,6 +122,7 @@ def convert(
     for doubt in _doubts(model, chosen, to, options, bool(slowed)):
         warnings.warn(doubt, stacklevel=2)
 
+    # Nothing has changed up to here, and nothing from here on may fail.
     with _uninterrupted():
         private_holders.forget_traces(chosen, alive)
         for holder, held in frozen.items():
@@ -133,7 +144,11 @@ def convert(
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C, and Keras's warnings, which may be errors to the caller."""
+    """Keeps anything from stopping the changes halfway, which would leave a half-converted model.
+
+    Ctrl-C is held back, and delivered at the end. Warnings are dropped, since the caller may have
+    turned them into errors.
+    """
     arrived: list[int] = []
     with contextlib.ExitStack() as undo:
         undo.callback(lambda: signal.raise_signal(signal.SIGINT) if arrived else None)
@@ -147,6 +162,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _choose(model: Layer, to: str, include: Patterns, exclude: Patterns) -> Chosen:
+    """The layers that `include` and `exclude` select, among those of the kind that `to` converts."""
     word, kind = ("group", replacements.StockGroupNorm) if to in _SWAPS else ("batch", AnyBatchNorm)
     found = tree.layer_paths(model)
     norms = {layer: at for layer, at in found.items() if isinstance(layer, kind)}
@@ -172,6 +188,7 @@ def _choose(model: Layer, to: str, include: Patterns, exclude: Patterns) -> Chos
 
 
 def _check_scope(chosen: Chosen) -> None:
+    """Refuses layers whose weights the current strategy does not mirror, as they could not train."""
     strategy = tf.distribute.get_strategy()
     if strategy.num_replicas_in_sync == 1:
         return
@@ -184,6 +201,7 @@ def _check_scope(chosen: Chosen) -> None:
 
 
 def _plan(chosen: Chosen, to: str, options: Options) -> dict[Layer, Change]:
+    """The change for each layer that needs one. One error lists all that cannot be converted."""
     changes, refused = {}, defaultdict(list)
     for layer in chosen:
         if to in _SWAPS and isinstance(layer, GroupNormalization) == (to == "syncnorm_group"):
@@ -201,7 +219,10 @@ def _plan(chosen: Chosen, to: str, options: Options) -> dict[Layer, Change]:
 
 
 def _doubts(model: Layer, chosen: Chosen, to: str, options: Options, slowed: bool) -> Iterator[str]:
-    """What the caller may well expect of this conversion, and will not get."""
+    """Warnings about what the caller may well expect of this conversion, and will not get.
+
+    `slowed` says that some model is about to lose its `jit_compile`.
+    """
     if to in ("sync", "group") and not any(layer.trainable for layer in chosen):
         yield "Every converted layer is frozen, and stays so. Set `trainable = True` to train them."
     off = [x for x in chosen if isinstance(x, BatchNormalization) and not x.synchronized]

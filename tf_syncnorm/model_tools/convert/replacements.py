@@ -37,7 +37,14 @@ STRIP = (
 
 
 class Change(NamedTuple):
-    """`layer` takes the class of `new`, or `subclass`, and the values of those `settings`."""
+    """The plan for one layer.
+
+    Attributes:
+        layer: The layer to change.
+        new: A new layer of the wanted kind. It serves as a template, and never joins the model.
+        settings: The attributes that `layer` takes from `new`.
+        subclass: The class that `layer` gets, if not that of `new`, as for a user's subclass.
+    """
 
     layer: Layer
     new: Layer
@@ -45,14 +52,14 @@ class Change(NamedTuple):
     subclass: type | None = None
 
     def apply(self) -> None:
-        """It cannot fail, once `in_place.prepare` has created any new variables."""
+        """Changes the layer. It cannot fail, once `private_in_place.prepare` has run for it."""
         was = next(c for c in type(self.layer).__mro__ if c in _plain_classes())
         private_in_place.become(self.layer, self.new, self.settings, was, self.subclass)
         tied_layers.follow(self.layer, self.new, self.settings)
 
 
 def make(layer: Layer, to: str, options: Options) -> Change:
-    """Raises a ValueError that gives the reason if `layer` cannot become a `to`."""
+    """The change that makes `layer` a `to`. If there is none, a ValueError gives the reason."""
     if isinstance(layer, StockGroupNorm):
         _check_swap(layer)
     elif isinstance(layer, BatchNormalization) and to != "sync":
@@ -66,18 +73,24 @@ def make(layer: Layer, to: str, options: Options) -> Change:
 
 
 def as_saved(layer: Layer, to: str, options: Options) -> Change:
-    """A change that `make` has allowed before. The model's code may be newer."""
+    """As `make`, for repeating a conversion in a model that is being loaded or cloned.
+
+    `make` allowed it before the model was saved, so its checks of the layer's calls are left out.
+    But the model's code may have gained an activation since, which the change would lose.
+    """
     if to in ("batch", "keras_group"):
         _check_unfused(layer)
     return (_to_batch_norm if to in ("sync", "batch") else _to_group_norm)(layer, to, options)
 
 
 def _plain_classes() -> tuple[Any, ...]:
+    """The norm classes that we know, and so can replace without losing a user's code."""
     known = (*OURS, *compat.STOCK_BATCH_NORMS, StockGroupNorm, horovod.own_layer())
     return tuple(filter(None, known))
 
 
 def _common(layer: Layer) -> Options:
+    """The arguments that every kind of norm takes over from `layer`."""
     axes = arguments.check_axis(layer.axis)
     axis = axes if len(axes) > 1 else axes[0]
     return {"name": layer.name, "dtype": layer.dtype_policy, "axis": axis, "epsilon": layer.epsilon}
@@ -90,17 +103,21 @@ def _to_batch_norm(layer: Layer, to: str, options: Options) -> Change:
         kept += ["renorm", "renorm_clipping", "renorm_momentum"]
     if to == "sync" and ours:
         kept += subclasses.SETTINGS
-    # Keras 2's own `synchronized=True` implies `fused=False`, which is then not the user's choice.
+    # We keep `fused=False` if the user chose it. But Keras 2's constructor also sets it for
+    # `synchronized=True` (tf_keras/src/layers/normalization/batch_normalization.py), and that says
+    # nothing about what the user wants.
     if vars(layer).get("fused") is False and (ours or not layer.synchronized):
         kept += ["fused"]
     given: Options = _common(layer) | {"trainable": bool(layer.trainable)}
     given |= {name: vars(layer)[name] for name in kept if vars(layer).get(name) is not None}
     if to == "batch":
+        # Keras's layer checks less than ours does, so the options are checked here.
         arguments.check_momentum("momentum", options.get("momentum", 0))
         arguments.check_epsilon(options.get("epsilon", 1))
         new = StockBatchNorm(**given | options)
     else:
-        # As when it is loaded, a layer may keep a backend that is not registered here.
+        # A loaded layer may name a backend that is not registered in this process. The constructor
+        # would refuse that, so a backend that the layer only keeps is set afterwards.
         backend = given.pop("backend", "auto")
         new = BatchNormalization(**given | options)
         new.backend = options.get("backend") or backend
@@ -110,6 +127,7 @@ def _to_batch_norm(layer: Layer, to: str, options: Options) -> Change:
 
 
 def _subclass_for(layer: Layer, to: str) -> type | None:
+    """The class that keeps the user's own code, if `layer` is of a subclass, and else None."""
     original = derived.original_class(layer)
     if original in _plain_classes():
         return None
@@ -151,6 +169,7 @@ def _to_group_norm(layer: Layer, to: str, options: Options) -> Change:
 
 
 def _only_sets_arguments(layer: Layer) -> bool:
+    """Whether the layer's subclass only fixes some arguments, so that no behaviour is lost with it."""
     kind = derived.original_class(layer)
     methods = {name for name in subclasses.own_names(layer) if callable(getattr(kind, name))}
     behaviour = methods - {"__init__", "get_config", "from_config"}
@@ -162,10 +181,12 @@ def _has_had_a_mask(layer: Layer) -> bool:
 
 
 def _check_unfused(layer: Layer) -> None:
+    """Refuses to give Keras's class to a layer with an activation or a shortcut, which it lacks."""
     # A subclass of Keras's layer handles any `activation` or `shortcut` in its own code.
     if not issubclass(derived.original_class(layer), OURS):
         return
-    # `shortcut` is the fourth argument, and Keras's layer would not even take it as None.
+    # A call may pass `shortcut` by keyword, or as its fourth argument. Even None counts, because
+    # Keras's layer would fail on an argument that it does not have.
     given = any(len(s.args) > 3 or "shortcut" in s.kwargs for s in private_graphs.calls(layer))
     adds = given or layer._has_had_a_shortcut
     if adds or activation_of(layer) is not None:
@@ -178,8 +199,9 @@ def _check_unfused(layer: Layer) -> None:
 
 
 def _check_leaving(layer: Layer, to: str) -> None:
-    """Refuses what only our batch norm can do."""
-    # These show its first call, its last, and those in functional models.
+    """Refuses to turn our batch norm into another layer, if it does what only ours can do."""
+    # Three things can show that the layer takes a list: the shape that it was built for, its
+    # `input_spec`, which follows its latest call, and its calls in functional models.
     shape = (layer.get_build_config() or {}).get("input_shape") or [None]
     inputs = [
         shape[0],
@@ -208,7 +230,12 @@ def _check_leaving(layer: Layer, to: str) -> None:
 
 
 def _check_masks(layer: Layer, new: Layer) -> None:
-    """Keras 2's fused kernel ignores a mask, and our layer does not."""
+    """Refuses a change between Keras's batch norm and ours that would change what a mask does.
+
+    Keras 2's fused kernel ignores a mask (tf_keras/src/layers/normalization/batch_normalization.py,
+    `_fused_batch_norm`), and our layer does not. If no mask is known yet, `new` is marked, so that
+    it raises an error should one come later.
+    """
     ours = isinstance(layer, BatchNormalization)
     if ours == isinstance(new, BatchNormalization) or (ours and layer._ignored_masks):
         return
@@ -224,7 +251,12 @@ def _check_masks(layer: Layer, new: Layer) -> None:
 
 
 def _check_positions(layer: Layer) -> None:
-    """Keras 2 saves a positional argument under its name in `call`, where group norm differs."""
+    """Refuses to make a group norm of a masked layer whose `training` is passed by position.
+
+    Keras 2 saves a positional argument under its name in `call` (tf_keras/src/engine/node.py,
+    `Node.serialize`). A batch norm's second argument is `training`, but a group norm's is `mask`.
+    So the saved model would pass the flag as the mask, and the real mask would be lost.
+    """
     by_position = any(len(node.args) > 1 for node in private_graphs.calls(layer))
     if by_position and not KERAS_3 and private_stock_norms.gets_mask(layer):
         raise ValueError(
@@ -235,6 +267,11 @@ def _check_positions(layer: Layer) -> None:
 
 
 def _check_swap(layer: Layer) -> None:
+    """Refuses to swap Keras's group norm and ours, unless we know that the outputs stay the same.
+
+    The two read masks differently, so the layer must have none, or be one of ours that already
+    reads them in Keras's way.
+    """
     ours = isinstance(layer, GroupNormalization)
     masks = [
         mask

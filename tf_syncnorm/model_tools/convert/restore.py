@@ -1,6 +1,10 @@
 """Gives saved states to the norm layers of a model that its own code is creating again.
 
-The code may create them as late as its first call, so `build` and `call` are watched until then.
+Loading a subclassed model runs its code, which creates unconverted layers. The config holds a list
+of their states, in the model's order (see `states`). Each layer must get its state before it is
+used, or has weights loaded into it. But the code may create layers in its constructor, in a
+`build`, or as late as its first call. So `Restorer` wraps `build` and `call` until all have turned
+up.
 """
 
 import contextlib
@@ -19,7 +23,10 @@ from tf_syncnorm.model_tools.shared import tree
 
 
 def may_yet_create(layer: Layer) -> bool:
-    """Whether `layer` has still to run a `build` of the user's that does anything."""
+    """Whether `layer` has yet to run a `build` of the user's, which might create norm layers.
+
+    A `build` that only calls `super().build` or sets `self.built` cannot, as its names show.
+    """
     if layer.built or isinstance(layer, (*NORMS, Parallel)):
         return False
     builds = (vars(kind).get("build") for kind in type(layer).__mro__)
@@ -28,30 +35,40 @@ def may_yet_create(layer: Layer) -> bool:
 
 
 def pending(model: Layer) -> "Restorer | None":
+    """The restorer of `model`, if some of its norm layers are still waiting for their states."""
     return vars(model).get("_restorer")
 
 
 def record(model: Layer) -> list[State]:
-    """The states of the model's norm layers, with those that it has yet to create."""
+    """The states to save for `model`.
+
+    If it was loaded and has yet to create some of its layers, these are the states that it came
+    with.
+    """
     restorer, now = pending(model), [states.of(layer) for layer in states.norms(model)]
     return restorer.saved if restorer and len(now) != len(restorer.saved) else now
 
 
 class Restorer:
-    """The work on one model. `notify` is given the paths to the layers that have changed."""
+    """Hands out the `saved` states of one model. `notify` gets the paths of changed layers."""
 
     def __init__(
         self, model: Layer, saved: list[State], notify: Callable[[list[tree.LayerPath]], None]
     ) -> None:
         self.model, self.saved, self.notify = model, saved, notify
-        # These two are weak, or `tree.layer_paths` would find their layers inside a watched one.
+        # The restorer is an attribute of the model, and `tree.layer_paths` searches attributes for
+        # layers. These two collections are weak, so that it does not find layers through them.
         self.given = weakref.WeakKeyDictionary[Layer, int]()  # The index of each layer's state.
-        self.built = weakref.WeakSet[Layer]()  # Keras 2 notes only later that `build` has run.
-        self.running_builds = 0  # A model's `build` may call it, only for its shapes.
+        # The layers whose `build` has run. Keras 2 sets `layer.built` only after our wrapper
+        # returns.
+        self.built = weakref.WeakSet[Layer]()
+        # A model's `build` may call the model only to learn its shapes. That is not its first call.
+        self.running_builds = 0
         self.computing = False  # Whether a call is running whose result counts.
         self.too_late = False  # Whether that call may have used a layer before it had its state.
 
     def start(self) -> None:
+        """Gives out the states that have their layers already, and watches for the other layers."""
         vars(self.model)["_restorer"] = self
         if self._advance() and (self.model.built or isinstance(self.model, NORMS)):
             self.finish()
@@ -60,7 +77,7 @@ class Restorer:
             self._watch(self.model, "call")
 
     def finish(self) -> None:
-        """Call this when all layers must exist."""
+        """Gives out the last states, and stops watching. It raises if the layers do not fit them."""
         if not self._advance():
             raise ValueError(
                 f"{type(self.model).__name__} was saved with {len(self.saved)} normalisation "
@@ -75,7 +92,11 @@ class Restorer:
                 vars(layer).update({name: watched.replaced} if watched.replaced else {})
 
     def _advance(self, just_built: Layer | None = None) -> bool:
-        """Gives each layer whose place is certain its state. Returns whether all have theirs."""
+        """Gives its state to each layer whose index is certain. Returns whether all have theirs.
+
+        States go by position. While some layers are missing, an unbuilt part may yet insert any
+        number of them, so only the layers ahead of the first such part have a certain index.
+        """
         found = tree.layer_paths(self.model)
         late = {layer for layer in found if may_yet_create(layer) and layer not in self.built}
         for layer in late:
@@ -88,6 +109,8 @@ class Restorer:
         for index, (layer, state) in enumerate(zip(norms, self.saved, strict=False)):
             if layer not in self.given and states.of(layer) != state:
                 path = found[layer][0]
+                # A layer that a real call has built may have run already, as an unconverted one.
+                # That cannot be so if the `build` that has just ended is on the path to it.
                 self.too_late |= self.computing and layer.built and just_built not in path
                 states.apply(layer, state)
                 changed.append(path)
@@ -96,6 +119,7 @@ class Restorer:
         return complete
 
     def _watch(self, layer: Layer, name: str) -> None:
+        """Wraps the method `name` of this one layer, so that `_advance` runs when it is called."""
         method = getattr(layer, name)
         if getattr(method, "restorer", None) is self:
             return
@@ -110,6 +134,7 @@ class Restorer:
 
     @contextlib.contextmanager
     def _building(self, layer: Layer) -> Iterator[None]:
+        """Runs around a watched `build`, after which there may be new layers."""
         self.running_builds += 1
         try:
             yield
@@ -121,6 +146,7 @@ class Restorer:
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
+        """Runs around the model's `call`. After a call that computes, all layers must exist."""
         if self.running_builds or not pending(self.model):
             yield
             return

@@ -1,4 +1,8 @@
-"""All that `convert` can change about a norm layer, as plain values that a config can hold."""
+"""All that `convert` can change about a norm layer, as plain values that a config can hold.
+
+A state looks like `{"to": "sync", "trainable": True, "settings": {"momentum": 0.9, ...}}`. Saved
+files hold these, so their keys must not change.
+"""
 
 import json
 from typing import Any
@@ -10,16 +14,21 @@ from tf_syncnorm.model_tools.shared.tree import OURS
 
 State = dict[str, Any]
 NORMS = (AnyBatchNorm, replacements.StockGroupNorm)
-# It holds JSON, because Keras would track a dict and put it in checkpoints.
+# The attribute in which a layer keeps its state from before its first conversion. It holds JSON
+# text, because Keras would track a dict, and put it in checkpoints.
 _AS_CREATED = "_as_created"
 
 
 def norms(model: Layer) -> list[Layer]:
-    """In an order that the model's code repeats. Their names may differ from run to run."""
+    """The norm layers of `model`, in an order that is the same whenever its code creates them.
+
+    Saved states are matched to layers by this order, since automatic names differ from run to run.
+    """
     return [layer for layer in tree.layer_paths(model) if isinstance(layer, NORMS)]
 
 
 def of(layer: Layer) -> State:
+    """The present state of `layer`."""
     ours = isinstance(layer, OURS)
     if isinstance(layer, AnyBatchNorm):
         to, settings = "sync" if ours else "batch", subclasses.settings(layer)
@@ -34,10 +43,13 @@ def of(layer: Layer) -> State:
 
 
 def apply(layer: Layer, state: State) -> None:
+    """Gives `layer` a saved state, and converts it if that takes another class."""
     remember_as_created(layer)
     to, settings = state["to"], state["settings"]
     if to == "sync" or to != of(layer)["to"]:
-        # A saved model must open where its backend is not registered, and with `epsilon=0`.
+        # A saved model must open even if its backend is not registered here, or its `epsilon` is 0.
+        # The constructor would refuse both, so it gets harmless values, and the loop below sets the
+        # real ones.
         options = {k: v for k, v in settings.items() if k != "backend"} | {"epsilon": 1.0}
         change = replacements.as_saved(layer, to, options)
         private_in_place.prepare(layer, change.new)
@@ -51,7 +63,12 @@ def apply(layer: Layer, state: State) -> None:
 
 
 def remember_as_created(layer: Layer, thawed: bool = False) -> None:
-    """Call this before a change. With `thawed`, a frozen layer counts as changed from then on."""
+    """Stores the state of `layer` for `changed`, unless it has one. Call this before a change.
+
+    `convert(model, "frozen")` passes `thawed`, which stores the layer as trainable. The user may
+    have frozen it by hand already, which the model's code would not repeat. This way it still
+    counts as changed, and so is saved as frozen.
+    """
     state = json.loads(vars(layer).get(_AS_CREATED) or json.dumps(of(layer)))
     vars(layer)[_AS_CREATED] = json.dumps(state | {"trainable": True} if thawed else state)
 

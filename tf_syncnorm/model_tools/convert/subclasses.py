@@ -1,6 +1,9 @@
 """Synchronises a user's subclass of BatchNormalization, by putting our layer beneath it.
 
-The subclass's own code still runs, and its `super().call` reaches our layer.
+The layer gets a derived class whose methods resolve in this order: `ConvertedSubclass`, the user's
+class, `_Beneath`, our layer, Keras's layer. So the user's code still runs, and its `super().call`
+now reaches our layer. That synchronises only the statistics which `super().call` computes, so
+`check` refuses a subclass that computes any of its own.
 """
 
 import weakref
@@ -21,7 +24,8 @@ from tf_syncnorm.model_tools.shared import private_copies, private_stock_norms
 
 _StockLayer = keras.layers.BatchNormalization
 SETTINGS = ("synchronized", "backend", "replicas_per_group", "frozen_statistics")
-# A prime, so that a tensor's size tells whether it still has a part for each sample.
+# The batch size of the trial trace. It is a prime that no real dimension is likely to be a multiple
+# of. So a tensor has a part for each sample just when its size is a multiple of this.
 _SAMPLES = 1009
 _checked: weakref.WeakSet[Layer] = weakref.WeakSet()
 
@@ -37,7 +41,7 @@ def settings(layer: Layer) -> dict[str, Any]:
 # Saved configs hold this name.
 @keras.utils.register_keras_serializable("tf_syncnorm")
 class ConvertedSubclass(derived.Mixin):
-    """What comes before the user's class, as `_Beneath` comes after it."""
+    """The mixin that comes before the user's class. It saves the conversion, and repeats it."""
 
     trainable: bool
 
@@ -67,24 +71,28 @@ class ConvertedSubclass(derived.Mixin):
 
 
 class _Beneath(BatchNormalization):
-    # It takes no `shortcut`, so that the layer can always become the stock one again.
+    """Our layer as the user's class sees it, through `super()`: with the stock layer's interface."""
+
+    # This `call` takes no `shortcut`. A subclass that came to rely on one could never be converted
+    # back to the stock layer.
     def call(  # type: ignore[override]
         self, inputs: tf.Tensor, training: Any = None, mask: Any = None
     ) -> tf.Tensor:
-        # Many subclasses pass `tf.logical_and(training, self.trainable)`. As a tensor it would
-        # put the collectives in a `tf.cond`, where a strategy cannot run them.
+        # Many subclasses pass `tf.logical_and(training, self.trainable)`, which is a tensor even if
+        # both are constants. A tensor flag makes a `tf.cond`, inside which a strategy cannot run
+        # collectives. So we work out the value where it is known.
         if tf.is_symbolic_tensor(training):
             known = private_ops.constant_value(training)
             training = training if known is None else bool(known)
         return super().call(inputs, training=training, mask=mask)
 
     def get_config(self) -> dict[str, Any]:
-        """The stock layer's, because the user's constructor knows none of our settings."""
+        """The stock layer's config, because the user's constructor knows none of our settings."""
         return dict(super(BatchNormalization, self).get_config())
 
 
 def own_names(layer: Layer) -> set[str]:
-    """What the user's classes define."""
+    """The names of the attributes that the user's classes define, among the bases of `layer`."""
     classes = derived.original_class(layer).__mro__
     theirs = (c for c in classes if c not in BatchNormalization.__mro__ and not compat.is_stock(c))
     return {name for kind in theirs for name in vars(kind)}
@@ -98,6 +106,7 @@ def check(layer: Layer) -> None:
 
 
 def _check_names(layer: Layer) -> None:
+    """Refuses a subclass that overrides the stock statistics, or uses a name that our layer does."""
     kind, own = derived.original_class(layer), own_names(layer)
     if not issubclass(kind, compat.STOCK_BATCH_NORMS):
         raise _refusal(layer, "is TensorFlow 1's layer, which freezes in another way")
@@ -105,7 +114,8 @@ def _check_names(layer: Layer) -> None:
         raise _refusal(layer, f"does its own statistics in `{min(replaced)}`")
     if not isinstance(layer, BatchNormalization):
         ours = {*dir(BatchNormalization), *SETTINGS, "_identity"} - {*dir(_StockLayer)}
-        # Our layer applies only an `activation` that its own constructor was given.
+        # These names cannot clash. The toolkit's methods are meant to be overridden, and our layer
+        # applies an `activation` only if its own constructor was given it.
         ours -= {*private_tfmot.METHODS, "activation"}
         if taken := (own | vars(layer).keys()) & ours - {"synchronized", "supports_jit"}:
             raise _refusal(layer, f"has its own `{min(taken)}`, a name that our layer needs")
@@ -113,6 +123,7 @@ def _check_names(layer: Layer) -> None:
 
 @tf.autograph.experimental.do_not_convert
 def _check_once_built(layer: Layer) -> None:
+    """The part of `check` that must wait for the first call, if the layer was converted unbuilt."""
     try:
         _check_call(layer)
     except ValueError as error:
@@ -120,10 +131,17 @@ def _check_once_built(layer: Layer) -> None:
 
 
 def _check_call(layer: Layer) -> None:
+    """Refuses a subclass whose `call` computes statistics of its own, which would stay local.
+
+    We trace the call with the stock layer's part left out. If any op that remains combines the
+    samples of the batch, it is the subclass's own statistic.
+    """
     if layer in _checked or own_names(layer).isdisjoint({"call", "__call__"}):
         return
     try:
-        # A new thread is outside the caller's graph, strategy and Keras call.
+        # We may be inside a `tf.function`, a strategy's replica or another layer's call, none of
+        # which the trial must touch. All of those are thread-local, so a new thread is outside
+        # them.
         with ThreadPoolExecutor(1) as thread:
             graph, reached = thread.submit(_trace, layer).result()
     except Exception as error:
@@ -137,7 +155,10 @@ def _check_call(layer: Layer) -> None:
 
 
 def _trace(layer: Layer) -> tuple[tf.Graph, bool]:
-    """The graph of a training call without the stock layer's part, and whether it had one."""
+    """Traces a training call of a copy of `layer`, in which the stock `call` does nothing.
+
+    Returns the graph, and whether the subclass called the stock `call` at all.
+    """
     calls = []
 
     class Hollow(_StockLayer):  # type: ignore[valid-type, misc]
@@ -156,6 +177,7 @@ def _trace(layer: Layer) -> tuple[tf.Graph, bool]:
 
 
 def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """The ops of `graph`, and those in the functions, loops and branches inside it."""
     for op in graph.get_operations():
         for attribute in ("f", "body", "then_branch", "else_branch"):
             if attribute in op.node_def.attr:
@@ -164,6 +186,7 @@ def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:
 
 
 def _pools_samples(op: tf.Operation) -> bool:
+    """Whether `op` reduces over the batch: an input has a part for each sample, and no output has."""
     if op.type.startswith("FusedBatchNorm"):
         return bool(op.get_attr("is_training")) and op.inputs[0].shape[0] != 1
     taken, given = (

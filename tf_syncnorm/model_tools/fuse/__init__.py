@@ -1,4 +1,8 @@
-"""Makes a model whose norm layers hold the additions and activations that follow them."""
+"""Makes a model whose norm layers hold the additions and activations that follow them.
+
+A norm can add a shortcut and apply an activation inside its own kernels, which saves memory and
+time. `units` finds the places where it may, and `rebuild` builds the new model.
+"""
 
 import functools
 import warnings
@@ -12,7 +16,8 @@ from tf_syncnorm.model_tools.fuse.units import Unit
 from tf_syncnorm.model_tools.shared import masks, private_copies, private_graphs, rewiring, tree
 from tf_syncnorm.model_tools.shared.tree import OURS
 
-# A subclass with one of these would compute or train differently as a plain model.
+# The result is a plain `keras.Model`. If a subclass overrides one of these methods, the result
+# would lack that code, and so compute or train differently.
 _BEHAVIOUR = (
     *rewiring.INFERENCE,
     *("compute_loss", "compute_metrics", "fit", "evaluate", "train_step", "test_step"),
@@ -76,13 +81,21 @@ def fuse(model: Layer) -> Layer:
 
 
 def _strategy(model: Layer) -> tf.distribute.Strategy:
-    """A model with no strategy of its own reports the current one."""
+    """The strategy that `model` was created under, or else the one that holds its weights.
+
+    A model that was created under none reports whichever strategy is current, which tells us
+    nothing.
+    """
     own = model.distribute_strategy
     return strategy_of(model) if own is tf.distribute.get_strategy() else own
 
 
 def _obstacle(model: Layer, nested: bool) -> str | None:
-    """Why no plain model can stand for `model`."""
+    """Why no plain model can stand for `model`, or None. `nested` says that it is inside another.
+
+    The fused model must load the weights files of the original. So beyond behaving alike, it must
+    give each weight the same key in such a file.
+    """
     if why := rewiring.obstacle(model, _BEHAVIOUR):
         return why
     if nested and not is_stock(type(model)):
@@ -95,12 +108,17 @@ def _obstacle(model: Layer, nested: bool) -> str | None:
 
 
 class _Fusion:
-    """The work on one model and those inside it."""
+    """The work on one model and those inside it.
+
+    Attributes:
+        left: The parts that stay unfused, listed under the reason that the warning will give.
+    """
 
     def __init__(self, model: Layer, found: dict[Layer, list[tree.LayerPath]]) -> None:
-        self.left = defaultdict[str, list[Layer]](list)  # What stays as it is, by reason.
+        self.left = defaultdict[str, list[Layer]](list)
         self._masked = masks.masked(model)
         self._done: dict[Layer, Layer | None] = {}
+        # The norms that may be fused. Every model on the way to one must be built anew.
         self._norms = set()
         obstacle = functools.cache(lambda holder: _obstacle(holder, nested=True))
         for norm in (layer for layer in found if isinstance(layer, OURS)):
@@ -113,6 +131,7 @@ class _Fusion:
                 self.left["several models share it"].append(norm)
             else:
                 self._norms.add(norm)
+        # The models that hold those norms, at any depth.
         self._open = {
             holder for norm in self._norms for path in found[norm] for holder in path[:-1]
         }
@@ -124,6 +143,7 @@ class _Fusion:
         return self._done.get(model)
 
     def _fuse(self, model: Layer) -> Layer | None:
+        """Fuses the models inside `model`, and then its own norms if the order can be kept."""
         nested = {layer: fused for layer in model.layers if (fused := self.of(layer))}
         if chosen := self._units(model):
             made = {norm: private_copies.tied_copy(norm) for norm in chosen}
@@ -136,10 +156,13 @@ class _Fusion:
         return rebuild.rebuild(model, [], nested) if nested else None
 
     def _units(self, model: Layer) -> dict[Layer, list[Unit]]:
+        """For each norm of `model` that will take something in, a unit for each of its calls."""
         nodes, order = private_graphs.nodes(model), rebuild.stateful(model.layers)
         outputs = private_graphs.flatten(private_graphs.ends(model)[1])
         found = units.find(nodes, outputs, self._norms, self._masked)
-        # Of two norms that feed one addition, only the later one can keep its place.
+        # Two norms may feed one addition, as in a ResNet block with a projection. The one that
+        # takes it in must run after the other, so only the later one can do so and keep its place
+        # among the layers. That is why we go from the last layer to the first.
         taken, chosen = set(), {}
         for norm in (layer for layer in reversed(model.layers) if layer in found):
             own = []

@@ -1,8 +1,10 @@
 """Builds a model again with fused units, and with its weights in the same order.
 
-Weights files go by the order of the layers, which Keras derives from the graph whenever it
-builds, loads or clones a model. A shorter branch would change that order, and two layers of one
-shape would swap weights without an error. So such a branch is padded with layers that do nothing.
+Weights files go by the order of the layers. Keras derives that order from the graph whenever it
+builds, loads or clones a model: the layer with the longest path to an output comes first
+(keras/src/ops/function.py, `map_graph`). Fusing shortens some paths, which could change the order,
+and two layers of one shape would then swap weights without an error. So such a path is padded with
+layers that do nothing.
 """
 
 import itertools
@@ -18,14 +20,22 @@ from tf_syncnorm.model_tools.shared.private_graphs import Node
 
 
 def stateful(layers: Sequence[Any]) -> list[Layer]:
-    """Those that have a place in a weights file. Keras numbers the layers of each class there, so
-    a nested model or a group norm takes a number even if it has no weights."""
+    """Those of `layers` whose order matters to a weights file.
+
+    Keras numbers the layers of each class there (keras/src/saving/saving_lib.py,
+    `_save_container_state`). So a nested model or a group norm counts even if it has no weights: it
+    takes up a number, which shifts those of the others in its class.
+    """
     kinds = keras.Model, keras.layers.GroupNormalization
     return [x for x in layers if getattr(x, "weights", None) or isinstance(x, kinds)]
 
 
 def keeps_order(unit: Unit, nodes: Sequence[Node], order: Sequence[Layer]) -> bool:
-    """A norm that takes in an addition comes after the layer that gives it the shortcut."""
+    """Whether the norm of `unit` can take in its addition and keep its place in `order`.
+
+    The norm will then read the shortcut, and so must come after the layer that gives it. If that
+    layer comes later now, no padding can help.
+    """
     shortcut, later = unit.shortcut, order[order.index(unit.norm.layer) + 1 :]
     source = next((n.layer for n in nodes if any(y is shortcut for y in n.outputs)), None)
     return source not in later
@@ -46,12 +56,17 @@ def rebuild(model: Layer, units: Sequence[Unit], new: Mapping[Layer, Layer]) -> 
 
 
 def _fused_nodes(model: Layer, units: Sequence[Unit]) -> list[Node]:
-    """Each unit takes the place of its last node, by which time its shortcut is ready."""
+    """The nodes of `model`, with the nodes of each unit merged into one call of its norm.
+
+    That call takes the place of the unit's last node, because only by then is the shortcut ready.
+    """
     nodes = {id(node.outputs[0]): node for node in private_graphs.nodes(model)}
     for unit in units:
         fused = unit.norm._replace(outputs=unit.last.outputs)
         if unit.add:
-            # A list of one map becomes that map, which is what Keras 2 makes of it in a config.
+            # The norm may be called on a list of one map, and the shortcut must have the form of
+            # the input. So both become plain tensors. Keras 2 would unpack such a list in a config
+            # anyway (tf_keras/src/engine/node.py, `Node.serialize`).
             args, kwargs = [*map(_unlisted, fused.args)], {"shortcut": unit.shortcut}
             kwargs = {name: _unlisted(value) for name, value in fused.kwargs.items()} | kwargs
             inputs = [*fused.inputs, unit.shortcut]
@@ -68,13 +83,18 @@ def _unlisted(value: Any) -> Any:
 
 
 def _with_output_names(model: Layer, nodes: list[Node], units: Sequence[Unit]) -> list[Node]:
-    """Losses, metrics and exports call an output by the name of its layer."""
+    """`nodes`, with an identity wherever a layer that gave an output has been fused away.
+
+    Losses, metrics and exports call an output by the name of its layer, so the identity takes that
+    name.
+    """
     outputs = {id(y) for y in model.outputs}
     lost = {id(u.last.outputs[0]): u.last.layer for u in units if u.last is not u.norm}
     named = []
     for node in nodes:
         y = node.outputs[0]
         if id(y) in outputs and (layer := lost.get(id(y))):
+            # `replay` knows tensors only by their ids, so any object can stand for a new one.
             between = object()
             named.append(node._replace(outputs=[between]))
             stand_in = private_graphs.identity(layer.name, y.dtype)
@@ -85,7 +105,12 @@ def _with_output_names(model: Layer, nodes: list[Node], units: Sequence[Unit]) -
 
 
 def _delays(model: Layer, nodes: Sequence[Node]) -> Counter[Layer] | None:
-    """How much padding each layer needs after it."""
+    """How many identities must follow each layer to restore the order, or None if we find no way.
+
+    An identity after a layer lengthens its path to the outputs, and so moves it forward in the
+    order. In each round we compare the orders from their ends, and move the first layer that comes
+    too late.
+    """
     wanted, delays = stateful(model.layers), Counter[Layer]()
     counted = set(wanted)
     for _ in range(2 * len(nodes)):
@@ -102,6 +127,7 @@ def _delays(model: Layer, nodes: Sequence[Node]) -> Counter[Layer] | None:
 def _functional(
     model: Layer, nodes: Sequence[Node], delays: Counter[Layer], new: Mapping[Layer, Layer]
 ) -> Layer:
+    """The new functional model, with `delays[layer]` identities after each layer."""
     taken = {layer.name for layer in model.layers}
     names = (name for n in itertools.count() if (name := f"{rewiring.PADDING}{n}") not in taken)
 

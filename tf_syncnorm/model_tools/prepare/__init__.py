@@ -1,4 +1,9 @@
-"""Makes Keras's `fit`, `evaluate` and `predict` work on several replicas and workers."""
+"""Makes Keras's `fit`, `evaluate` and `predict` work on several replicas and workers.
+
+`private_trainer` mends Keras 3's trainer and optimizers. On several workers, `chief` starts all of
+them from the state of the chief, which is the first worker, and `feeding` makes them read the data
+in one order. All changes go on the one model object, and never on its class.
+"""
 
 import functools
 from typing import Any
@@ -48,7 +53,10 @@ def prepare(model: Any) -> Any:
     if KERAS_3:
         private_trainer.mend(model, workers)
     elif all(map(is_stock, (model.train_step, model.test_step))):
-        # Each worker's metrics cover the whole batch, and Keras 2 would add them up in step logs.
+        # Keras 2 sums the logs of a step over the replicas (tf_keras/src/engine/training.py,
+        # `reduce_per_replica`). But each worker's metrics already cover the whole batch, so the
+        # logs would be too large by the number of workers. A user's own step may rely on that sum,
+        # and is left alone.
         model.distribute_reduction_method = "first"
     for method in (chief.fit, chief.evaluate) if workers else ():
         own = getattr(model, method.__name__)
@@ -67,7 +75,7 @@ def _pending(model: Any) -> bool:
 
 
 def fault(model: Any) -> str | None:
-    """What would go wrong in `fit` for want of `prepare`."""
+    """What would go wrong in `fit` if `prepare` were not called, or None. `check` reports it."""
     if not (KERAS_3 and _pending(model) and model.compiled):
         return None
     if spans_processes(model.distribute_strategy):
@@ -85,5 +93,5 @@ def fault(model: Any) -> str | None:
 
 
 def advisable(model: Any) -> bool:
-    """Whether a `fit` of this model would start from whatever each worker holds."""
+    """Whether `prepare` would help: without it, each worker's `fit` starts from its own weights."""
     return _pending(model) and spans_processes(model.distribute_strategy)

@@ -1,4 +1,8 @@
-"""What a model costs: parameters, FLOPs, and the collectives of its normalisation."""
+"""What a model costs: parameters, FLOPs, and the collectives of its normalisation.
+
+`trace` traces one training step and collects its messages, `flops` counts the work in that graph,
+and `sharing` finds the layers whose messages could be joined.
+"""
 
 import math
 

@@ -11,12 +11,14 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def multiply_adds(results: list[tf.Tensor]) -> Iterator[tuple[str, float]]:
-    """(name, count) of the ops that `results` need. A count of an unknown size is NaN.
+    """Yields (name, multiply-adds) for each op that `results` need. An unknown count is NaN.
 
-    An op inside a function or control flow comes under the names of the ops around it.
+    The name of an op inside a function, a loop or a branch starts with those of the ops around it.
+    A loop counts its body once for each iteration, and a `tf.cond` counts its dearer branch.
     """
     for op in _needed(results):
         if op.type in ("While", "StatelessWhile"):
+            # The second input of a `While` op is its `maximum_iterations`, or -1 if it has none.
             iterations = private_ops.constant_value(op.inputs[1])
             inner = _inside(
                 op, "body", math.nan if iterations is None or iterations < 0 else int(iterations)
@@ -46,16 +48,23 @@ def _inside(op: tf.Operation, attribute: str, times: float = 1) -> list[tuple[st
 
 
 def _cost(counts: list[tuple[str, float]]) -> float:
+    """The total of one branch. An unknown total counts as the largest, so that it is reported."""
     total = sum(count for _, count in counts)
     return math.inf if math.isnan(total) else total
 
 
 def size(shape: tf.TensorShape) -> float:
+    """The number of elements, or NaN if a dimension is not known."""
     return shape.num_elements() if shape.is_fully_defined() else math.nan
 
 
 def _cropped(y: tf.Tensor) -> tf.Tensor:
-    """TensorFlow dilates by padding the input and moving it into the batch, and crops after."""
+    """The final output of the convolution that gave `y`, which differs if it is dilated.
+
+    TensorFlow dilates by padding the input and moving parts of it into the batch, and crops the
+    result afterwards (tensorflow/python/ops/nn_ops.py, `with_space_to_batch`). The op's own output
+    includes the padding, which would inflate the count.
+    """
     for op in y.consumers():
         if op.type == "BatchToSpaceND":
             return op.outputs[0]
@@ -65,12 +74,14 @@ def _cropped(y: tf.Tensor) -> tf.Tensor:
 
 
 def _unpadded(x: tf.Tensor) -> tf.Tensor:
+    """The input of a transposed convolution, from before any padding of the kind in `_cropped`."""
     if x.op.type == "ExpandDims":
         return _unpadded(x.op.inputs[0])
     return x.op.inputs[0] if x.op.type == "SpaceToBatchND" else x
 
 
 def _count(op: tf.Operation) -> float:
+    """The multiply-adds of one op: as a rule, its outputs times the terms that each one sums."""
     if op.type in ("Conv", "Conv2D", "Conv3D"):
         return size(_cropped(op.outputs[0]).shape) * size(op.inputs[1].shape[:-1])
     if op.type == "DepthwiseConv2dNative":

@@ -20,8 +20,10 @@ class Sender(NamedTuple):
 def independent(senders: Sequence[Sender]) -> list[list[Layer]]:
     """Sets of layers whose messages could be one, in the graph that is being traced.
 
-    A tensor's depth is the most messages that lie on any path to it. No path joins two messages
-    of one depth, and all sets can be joined at once without making a circle.
+    Two messages can be joined only if neither needs the result of the other. Call a tensor's depth
+    the greatest number of messages on any path that leads to it. A message that depends on another
+    is deeper than it, so those of one depth are independent. And since dependencies only lead from
+    smaller depths to greater ones, all the sets can be joined at once without making a cycle.
     """
     graph = tf.compat.v1.get_default_graph()
     senders = [sender for sender in senders if sender.message.graph is graph]
@@ -30,7 +32,9 @@ def independent(senders: Sequence[Sender]) -> list[list[Layer]]:
     for op in graph.get_operations():
         found = [depth.get(x.name, 0) for x in op.inputs]
         for index, y in enumerate(op.outputs):
-            # The pass ties each call to the one before with this op, to order their gradients.
+            # The pass links each call to the one before with an `IdentityN`, only to fix the order
+            # of their gradients. No value crosses between its inputs, so each output keeps its own
+            # depth.
             own = found[index] if op.type == "IdentityN" else max(found, default=0)
             depth[y.name] = own + (y.name in messages)
     alike: defaultdict[Hashable, list[Sender]] = defaultdict(list)

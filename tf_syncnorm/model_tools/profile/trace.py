@@ -25,7 +25,14 @@ _NORMS = (compat.AnyBatchNorm, keras.layers.GroupNormalization, keras.layers.Lay
 
 
 class Trace:
-    """Traces one replica's training step. Notes each layer's work, and its messages' sizes."""
+    """Traces one replica's training step, and collects each layer's work and messages.
+
+    Attributes:
+        samples: The batch size of the trace. It is 1, unless the model fixes another.
+        multiply_adds: For each layer, those of its own ops in the forward pass.
+        messages: For each layer, the tensors that it would all-reduce, in both passes.
+        independent: The sets of layers that could share a message.
+    """
 
     def __init__(self, model: Layer, layers: list[Layer]) -> None:
         self.model, self.layers = model, layers
@@ -64,15 +71,18 @@ class Trace:
             results = tf.nest.flatten(outputs, expand_composites=True)
             results = [y for y in results if tf.is_symbolic_tensor(y)]
             for name, count in flops.multiply_adds(results):
+                # The innermost of the scopes from `_labelled` says which layer made the op.
                 labels = re.findall(r"profiled_(\d+)", name) or [0]
                 self.multiply_adds[self.layers[int(labels[-1])]] += count
             self.independent = sharing.independent(self.senders)
-            # Only a layer that gradients reach sends a second message.
+            # A layer sends a backward message only if a gradient reaches it. So we trace the
+            # backward pass too, and do not simply double the count.
             results = [y for y in results if y.dtype.is_floating]
             if results and any(self.messages.values()):
                 tape.gradient(results, self.model.trainable_weights)
 
     def _labelled(self, layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a layer's `call` in a name scope that holds its index, which labels its ops."""
         with tf.name_scope(f"profiled_{self.layers.index(layer)}"):
             y = call(*args, **kwargs)
         if isinstance(layer, _NORMS):
@@ -80,6 +90,7 @@ class Trace:
         return y
 
     def _count_normalized(self, layer: Layer, y: Any) -> None:
+        """Counts one multiply-add for each value that a norm puts out, whichever ops it uses."""
         self.multiply_adds[layer] += sum(flops.size(own.shape) for own in tf.nest.flatten(y))
 
     def _normalize(self, layer: Layer, inputs: Any, mask: Any, shortcut: Any = None) -> Any:
@@ -89,18 +100,25 @@ class Trace:
             return shard.output(passes.run([shard.norm()], passes.ReplicaSet(), ordinary)[0].ys)
         if isinstance(layer, BatchNormalization):
             return self._rehearse([shard])[0]
+        # This is Keras's own synchronised layer, which calls `all_reduce` on the replica context.
         self.context.sent = self.messages[layer]
         y = compat.AnyBatchNorm.call(layer, shard.maps[0], training=True, mask=mask)
         self.context.sent = []
         return y
 
     def _together(self, calls: Sequence[LayerCall]) -> list[Any]:
+        """The training pass of layers that share a message.
+
+        Their `call` does not run, and so neither does `_labelled`. We count their work here
+        instead.
+        """
         ys = self._rehearse([Shard(*call) for call in calls])
         for call, y in zip(calls, ys, strict=True):
             self._count_normalized(call.layer, y)
         return ys
 
     def _rehearse(self, shards: Sequence[Shard]) -> list[Any]:
+        """Our training pass, on a backend that only appends each message to `messages`."""
         layers = [shard.layer for shard in shards]
         sent = self.messages[layers[0]]
         caller = Caller.joint([shard.caller(shard.layer.name) for shard in shards])
@@ -111,7 +129,13 @@ class Trace:
 
 
 class _LoneReplica(tf.distribute.ReplicaContext):
-    """Tracing a real all-reduce would use up a key that the other workers still expect."""
+    """A replica context whose `all_reduce` appends its argument to `sent`, and returns it.
+
+    TensorFlow matches collectives between workers by a key that each takes from a counter as it
+    traces (tensorflow/python/distribute/cross_device_utils.py, `get_instance_key`). One worker may
+    call `profile` alone. If it traced a real all-reduce, its counter would run ahead, and its later
+    collectives would never meet those of the others.
+    """
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         super().__init__(strategy, 0)
@@ -122,6 +146,7 @@ class _LoneReplica(tf.distribute.ReplicaContext):
 
         def send(x: tf.Tensor) -> tf.Tensor:
             sent.append(x)
+            # The gradient of an all-reduce is another all-reduce, which must be counted too.
             return attach(lambda: [x], [x], lambda _, dy: [send(dy[0])])[0]
 
         return tf.nest.map_structure(lambda x: send(tf.convert_to_tensor(x)), value)

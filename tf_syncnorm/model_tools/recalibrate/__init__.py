@@ -1,4 +1,8 @@
-"""Measures the moving statistics of a model's batch norm layers afresh."""
+"""Measures the moving statistics of a model's batch norm layers afresh.
+
+A moving average lags behind weights that are still changing, and is simply wrong once they have
+been replaced, as by their own average. One pass over the data gives the true statistics.
+"""
 
 import contextlib
 import warnings
@@ -65,7 +69,10 @@ def recalibrate(
 
 
 def check_order(model: Layer, source: batches.Source) -> None:
-    """With `steps`, the batches are a sample of the data, which any order gives."""
+    """Refuses a dataset that the workers read in different orders: some samples would count twice.
+
+    With `steps`, the batches are only a sample of the data, and any order gives a fair one.
+    """
     if source.steps is None and batches.is_dataset(source.data):
         order.require(compat.strategy_of(model), source.data, "data")
 
@@ -77,7 +84,7 @@ def check_verbose(verbose: Any) -> int:
 
 
 def chosen(found: tree.Found, include: Patterns, exclude: Patterns) -> list[Layer]:
-    """The batch norms to measure."""
+    """The batch norms to measure: those that the patterns select, and that are not frozen."""
     norms = tree.of_kind(found, compat.AnyBatchNorm)
     wanted = set(norms) if include is None else tree.matching(norms, "include", include)
     wanted -= set() if exclude is None else tree.matching(norms, "exclude", exclude)
@@ -95,6 +102,7 @@ class Recalibration(Forward):
         found = tree.layer_paths(model)
         check_function(model, function)
         layers = chosen(found, include, exclude)
+        # A built model may hold layers that it never calls, and so has never built. We skip those.
         with probing.already_built(model, called=bool(layers) and not function):
             layers = [layer for layer in layers if layer.built] or layers
         if (hvd := backends.horovod.running()) and hvd.size() > 1:
@@ -115,7 +123,7 @@ class Recalibration(Forward):
         return Job(self.strategy, self._backend(), self.tool)
 
     def _backend(self) -> str:
-        """The one that reaches the processes that the layers synchronise with."""
+        """The backend that reaches the processes with which the layers synchronise."""
         named = {x.backend for x in self.layers if isinstance(x, BatchNormalization)} or {"auto"}
         built_in = named.intersection(backends.BUILT_IN)
         if len({backends.engine_for(b, self.strategy) for b in built_in} | (named - built_in)) > 1:
@@ -127,6 +135,7 @@ class Recalibration(Forward):
 
 
 def reached(tallies: list[Tally]) -> list[Tally]:
+    """The tallies of the layers that saw any data. It raises if there is none."""
     if not (seen := [tally for tally in tallies if tally.count.any()]):
         raise ValueError(
             "No element of `data` reached a batch normalisation layer: it is empty or wholly "
@@ -136,6 +145,7 @@ def reached(tallies: list[Tally]) -> list[Tally]:
 
 
 def _adopt(tallies: list[Tally]) -> None:
+    """Writes the measured statistics into the layers: into all of them, or after an error none."""
     seen = reached(tallies)
     if spoilt := [tally.layer.name for tally in seen if not np.isfinite(tally.squares).all()]:
         raise ValueError(
@@ -153,7 +163,10 @@ def _adopt(tallies: list[Tally]) -> None:
 
 
 def _write(tally: Tally) -> None:
-    """A channel that saw no value keeps its statistics."""
+    """Assigns the statistics to each local copy of the weights, which needs no collective.
+
+    A channel that saw no value keeps its statistics.
+    """
     layer, mean, variance = tally.layer, tally.mean, tally.variance
     values = {"moving_mean": mean, "moving_variance": variance}
     if getattr(layer, "renorm", False):

@@ -23,6 +23,7 @@ from tf_syncnorm.model_tools.shared.forward import Function, check_function
 from tf_syncnorm.model_tools.shared.job import Job
 from tf_syncnorm.model_tools.shared.tally import Tally
 
+# The callbacks that do not need fresh statistics when their turn comes.
 _NO_READERS = ("History", "ProgbarLogger", "SwapEMAWeights")
 
 
@@ -74,6 +75,7 @@ class Recalibrate(private_fitting.QuietCallback):
             on_epoch_end=self._refresh, on_train_end=self._refresh
         )
         self._recalibration: _Lenient | None = None
+        # The checksum of the weights that the present statistics were measured with.
         self._measured: int | None = None
         self._tried = False
 
@@ -85,7 +87,10 @@ class Recalibrate(private_fitting.QuietCallback):
         check_function(self.model, self._forward)
         check_order(self.model, self._source)
         self._tried = False
-        # Any other callback may read the weights, or replace them.
+        # Any other callback may read the weights, as `ModelCheckpoint` does, or replace them, as
+        # `EarlyStopping` may. So a guard goes in ahead of each, and another at the end. A guard
+        # measures only if the weights have changed since the last time, so most cost just a
+        # checksum.
         listed, guarded = private_callbacks.list_that_calls(self), []
         for callback in (c for c in listed.callbacks if c is not self._guard):
             reads = callback is not self and type(callback).__name__ not in _NO_READERS
@@ -100,39 +105,49 @@ class Recalibrate(private_fitting.QuietCallback):
             self._try()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch > 0 and not self._tried:  # The first step had to build the model.
+        # If the model was not built when the epoch began, the trial had to wait for the first step.
+        if batch > 0 and not self._tried:
             self._try()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # Unlike `on_test_begin`, this comes after any other callback's swap of the weights.
+        # `SwapEMAWeights` swaps the weights in `on_test_begin`
+        # (keras/src/callbacks/swap_ema_weights.py), and may come after us in the list. By the first
+        # batch, every such swap is done.
         if batch == 0:
             self._refresh()
 
     def _try(self) -> None:
-        """Raises whatever is wrong with the data, and changes nothing."""
+        """Tries the first batch, to raise whatever is wrong with `data`. It changes nothing."""
         self._tried, recalibration = True, self._current()
         if not recalibration.layers:
             return
         job = recalibration.job()
-        for steps in 1, self._source.steps:  # The first batch may only be wholly masked.
+        # If one batch reaches no layer, it may just be wholly masked. So we read on before we
+        # raise.
+        for steps in 1, self._source.steps:
             tallies = recalibration.measure(job, self._peek(steps), verbose=0)
             if recalibration.overflowed or any(tally.count.any() for tally in tallies):
                 return
         reached(tallies)
 
     def _peek(self, steps: int | None) -> batches.Source:
-        """The first batches, which the first pass will still get."""
+        """A source of the first `steps` batches, which does not use them up for the real pass."""
         data = self._source.data
         if isinstance(data, Iterator):
             data, kept = itertools.tee(data)
             self._source = self._source._replace(data=kept)
         elif isinstance(data, keras.utils.Sequence):
-            # `fit` may be reading the same object, which its hooks would shuffle.
+            # `fit` may be reading this very object. Its epoch hooks might shuffle it in the middle
+            # of that, so we read it without them.
             data = batches.in_order(data)
         return self._source._replace(data=data, steps=steps)
 
     def _current(self) -> "_Lenient":
-        """Another callback may freeze or thaw a layer at any time."""
+        """The recalibration for the layers that train now.
+
+        It is reused where possible, which saves a trace. But another callback may freeze or thaw a
+        layer at any time, and then we need a new one.
+        """
         found, known = tree.layer_paths(self.model), self._recalibration
         layers = chosen(found, self._include, self._exclude)
         if known is None or (known.chosen, known.found) != (layers, found):
@@ -141,10 +156,12 @@ class Recalibrate(private_fitting.QuietCallback):
         return known
 
     def _refresh(self, *args: Any, **kwargs: Any) -> None:
+        """Measures the statistics, unless the weights are those of the last measurement."""
         if (weights := variables.checksum(self.model)) == self._measured:
             return
         self._measured = weights
-        # No statistics suit such weights.
+        # Training has diverged. The pass could only fail, and add a warning that points the wrong
+        # way.
         if not all(np.isfinite(value).all() for value in variables.trained(self.model)):
             return
         recalibration, problems = None, []
@@ -198,6 +215,7 @@ class _Lenient(Recalibration):
         ]
 
     def _finite(self, index: int, moments: Any) -> np.ndarray:
+        """`moments`, with a count of 0 in each channel that is not finite, so that it adds nothing."""
         rows = np.reshape(moments, (4, -1))
         finite = np.isfinite(rows).all(0)
         self._left_out[index] += not finite.all()

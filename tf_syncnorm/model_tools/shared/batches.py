@@ -20,7 +20,14 @@ _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 
 
 class Source(NamedTuple):
-    """With `whole`, a batch is all that `train_step` would get, and not just the model's inputs."""
+    """The data that a tool was given, and how to read it.
+
+    Attributes:
+        data: Arrays, a `tf.data` dataset, a `PyDataset` or an iterable of batches.
+        steps: The most batches to read, or None for all.
+        batch_size: The size of the batches into which arrays are cut.
+        whole: True keeps all of a batch, as `train_step` would get it. False keeps only the inputs.
+    """
 
     data: Any
     steps: int | None
@@ -48,10 +55,12 @@ class Source(NamedTuple):
             raise ValueError("`data` never ends: say how many batches to use. Received: steps=None")
 
     def read(self, model: Layer, job: Job, verbose: int) -> Iterator[tuple[Any, bool]]:
-        """(batch for `strategy.run`, whether it counts), for as long as any process has data.
+        """Yields (batch for `strategy.run`, whether it counts), while any process has data.
 
-        A process that has run out repeats a batch that counts for nothing, and so still joins
-        the layers' collectives. One whose data fails tells the others before it raises.
+        The layers' collectives need every process, so one that stopped early would leave the others
+        waiting for ever. Before each step, the processes therefore tell each other how they stand.
+        One that has run out repeats a batch as a filler, which does not count. One whose data has
+        failed says so before it raises, so that the others raise too.
         """
         own, x = self._own(model, job.strategy, verbose if 0 in job.ranks else 0), None
         while True:
@@ -81,7 +90,7 @@ class Source(NamedTuple):
             yield x, batch is not None
 
     def _own(self, model: Layer, strategy: tf.distribute.Strategy, verbose: int) -> Iterator[Any]:
-        """This process's batches."""
+        """This process's batches, each split among its replicas. It also draws the progress bar."""
         self.check()
         data, count, distributed = self.data, length(self.data), isinstance(self.data, _DATASETS)
         if isinstance(data, keras.utils.Sequence):
@@ -102,9 +111,11 @@ class Source(NamedTuple):
             progress.update(done, finalize=True)
 
     def _part(self, batch: Any) -> Any:
+        """What the tool needs of a batch: all of it, or the `x` of a tuple (x, y, ...)."""
         return batch[0] if isinstance(batch, tuple) and batch and not self.whole else batch
 
     def _ready(self, model: Layer, batch: Any) -> Any:
+        """A batch from Python code, preprocessed and turned into tensors."""
         if isinstance(batch, list) and unpacking.lists_targets(model, batch):
             batch = tuple(batch)
         if unpacking.preprocesses(model):
@@ -114,6 +125,7 @@ class Source(NamedTuple):
         )
 
     def _slices(self, model: Layer) -> tuple[Iterator[Any], int]:
+        """The arrays in `data`, shuffled and cut into batches, and the number of those."""
         data = arrays.indexable(self.data)
         if not (self.whole or unpacking.preprocesses(model)):
             data = (unpacking.inputs_among(model, data),)
@@ -135,7 +147,7 @@ def is_dataset(data: Any) -> bool:
 
 
 def in_order(data: Any) -> Iterator[Any]:
-    """The batches of a `PyDataset`, without its hooks."""
+    """The batches of a `PyDataset`, without running its epoch hooks, which may shuffle it."""
     count = length(data)
     return map(data.__getitem__, itertools.count() if count < 0 else range(count))
 
@@ -158,6 +170,7 @@ def _share(batch: Any, strategy: tf.distribute.Strategy) -> Any:
 
 
 def _blank(model: Layer, strategy: tf.distribute.Strategy) -> Any:
+    """A filler batch of zeros for a process with no data, or None if its shape is not known."""
     specs = private_calls.input_specs(model)
     if specs is None or not all(s.shape[1:].is_fully_defined() for s in tf.nest.flatten(specs)):
         return None
@@ -179,11 +192,12 @@ def length(data: Any) -> int:
 
 
 def _shuffled(count: int) -> np.ndarray:
-    """The seed is fixed, so that all workers cut the same batches."""
+    """A random order of `count` items. The seed is fixed, so that all workers get the same."""
     return np.random.default_rng(0).permutation(count)
 
 
 def _distributed(model: Layer, data: Any, strategy: tf.distribute.Strategy) -> Any:
+    """The dataset `data`, preprocessed, and distributed over the replicas if it is not yet."""
     if isinstance(data, tf.data.Dataset):
         data = data.map(model.preprocess_samples) if unpacking.preprocesses(model) else data
         return strategy.experimental_distribute_dataset(data)
@@ -196,7 +210,10 @@ def _distributed(model: Layer, data: Any, strategy: tf.distribute.Strategy) -> A
 
 
 def _epoch(data: Any, count: int, steps: int | None) -> Iterator[Any]:
-    """A `PyDataset` may shuffle its samples in either hook."""
+    """The batches of one epoch of a `PyDataset`, in a shuffled order.
+
+    Both epoch hooks run, as in `fit`, since the class may shuffle its samples in either.
+    """
     getattr(data, "on_epoch_begin", lambda: None)()
     indices = (range(steps or 0) if count < 0 else _shuffled(count).tolist())[:steps]
     yield from (data[index] for index in indices)

@@ -1,4 +1,8 @@
-"""The replicas of the whole job, and a way to reach them all that does not depend on the model."""
+"""The replicas of the whole job, and a way to reach them all that does not depend on the model.
+
+The tools exchange small NumPy arrays between the processes: flags, checksums and totals. Every
+backend can sum, so each exchange is built from a sum.
+"""
 
 from typing import Any
 
@@ -10,13 +14,14 @@ from tf_syncnorm.backends.identity import Caller
 
 
 class Job:
-    """All replicas, in all processes.
+    """All replicas, in all processes. Every process must make the same exchanges, in one order.
 
     Attributes:
-        backend: What a layer would pass as `backend` to join the exchanges.
-        tool: The name under which errors report them.
-        name: What carries their messages, in the user's words.
+        backend: The `backend` setting by which a layer would reach these replicas.
+        tool: The name of the tool, under which errors report its exchanges.
+        name: What carries the messages, in the user's words, such as "Horovod".
         size: The number of replicas.
+        processes: The number of processes.
         ranks: The indices of this process's replicas.
         heard: For each replica, False if `call_roll` missed its message.
     """
@@ -47,6 +52,7 @@ class Job:
             replicas = backends.resolve(self.backend, None, caller)
             return tf.reshape(replicas.all_sum_vector(tf.reshape(tensor, [-1])), values.shape)
 
+        # Each of this process's replicas takes part in the sum, so each gives an equal share.
         def shares() -> Any:
             share = tf.constant(values / local)
             return strategy.experimental_distribute_values_from_function(lambda _: share)
@@ -60,7 +66,11 @@ class Job:
         return all_sum(tf.constant(values)).numpy() if over_horovod else values
 
     def gather(self, values: Any, name: str) -> np.ndarray:
-        """A row for each replica that is heard. `values` is one row, or one for each of `ranks`."""
+        """An all-gather: a table with a row for each replica that is `heard`.
+
+        `values` is one row for all of this process's replicas, or a row for each. Every process
+        fills in its own rows of a table of zeros, and the tables are summed.
+        """
         table = np.zeros((self.size, np.shape(values)[-1]))
         table[self.ranks] = values
         return self.total(table, name)[self.heard]
@@ -70,6 +80,7 @@ class Job:
         return len(np.unique(np.rint(self.gather([number], name)))) == 1
 
     def call_roll(self) -> None:
+        """Finds out whose messages arrive. A user's backend may lose some, or repeat them."""
         self.heard = np.isclose(self.gather([1], "roll call")[:, 0], 1)
 
     def _integers(self, per_replica: Any) -> list[int]:
@@ -83,6 +94,10 @@ class Job:
 
 
 def strategy_name(strategy: tf.distribute.Strategy) -> str:
-    """TensorFlow exports one of its classes under another name."""
+    """The name by which users know the class of `strategy`.
+
+    `MultiWorkerMirroredStrategy` is only the exported name of a class that calls itself
+    `CollectiveAllReduceStrategy` (tensorflow/python/distribute/collective_all_reduce_strategy.py).
+    """
     workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
     return "MultiWorkerMirroredStrategy" if workers else type(strategy).__name__

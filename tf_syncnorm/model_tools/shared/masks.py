@@ -1,6 +1,10 @@
 """Finds the tensors of a model's graphs that may carry a mask when the model runs.
 
-Keras 3 shows no mask on a symbolic tensor once it has entered or left a nested model.
+`fuse` and `strip` replace layers by others that may treat a mask differently, so they must know
+where masks go. They cannot simply look at the symbolic tensors: Keras 3 shows no mask on one once
+it has entered or left a nested model (keras/src/models/functional.py,
+`Functional.compute_output_spec` ignores `mask`). So we follow the masks ourselves, and in doubt
+assume that there is one.
 """
 
 import tensorflow as tf
@@ -16,20 +20,23 @@ from tf_syncnorm.model_tools.shared.tree import OURS
 
 
 def masked(model: Layer) -> set[int]:
-    """The ids of those tensors, in `model` and the models inside it."""
+    """The ids of the tensors that may carry a mask, in `model` and the models inside it."""
     found: set[int] = set()
     _follow(model, False, found)
     return found
 
 
 def reach(node: Node, found: set[int]) -> bool:
-    """Whether the node may be given a mask."""
+    """Whether `node` may be given a mask. `found` is the result of `masked`."""
     passed = tf.nest.flatten(node.kwargs.get("mask"))
     return any(id(x) in found for x in node.inputs) or any(mask is not None for mask in passed)
 
 
 def _follow(model: Layer, given: bool, found: set[int]) -> bool:
-    """Returns whether an output of `model` may have a mask."""
+    """Adds the masked tensors of `model` to `found`, and returns whether an output is among them.
+
+    `given` says whether the model's inputs may have masks.
+    """
     inputs, outputs = map(private_graphs.flatten, private_graphs.ends(model))
     found.update(id(x) for x in inputs if given)
     for node in private_graphs.nodes(model):
@@ -39,13 +46,19 @@ def _follow(model: Layer, given: bool, found: set[int]) -> bool:
 
 
 def may_give(layer: Layer, reached: bool, found: set[int]) -> bool:
-    """Whether an output of `layer` may have a mask. It adds those inside `layer` to `found`."""
+    """Whether an output of `layer` may have a mask. `reached` says whether an input may.
+
+    It adds the masked tensors of any graphs inside `layer` to `found`. A user's `compute_mask`
+    could do anything, so it counts as making a mask.
+    """
     if not isinstance(layer, keras.layers.Layer):
         return False
     if models.has_graph(layer):
         return _follow(layer, reached, found)
     inside = False
-    for child in children(layer):  # One may hand its mask to the next.
+    # We cannot see how the layer's code connects its parts, so any may pass its mask to a later
+    # one.
+    for child in children(layer):
         inside |= may_give(child, reached or inside, found)
     known = isinstance(layer, (*OURS, Parallel, Recompute)) or is_stock(type(layer).compute_mask)
     return (

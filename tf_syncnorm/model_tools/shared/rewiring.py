@@ -9,7 +9,8 @@ from tf_syncnorm._compat.models import Layer, is_stock
 from tf_syncnorm.model_tools.shared import private_graphs
 from tf_syncnorm.model_tools.shared.private_graphs import Node
 
-# A subclass with one of these methods would give other outputs as a plain model.
+# `fuse` and `strip` return a plain `keras.Model`. If a subclass overrides one of these methods, the
+# plain model would lack that code, and give other outputs.
 INFERENCE = ("__call__", "call", "compute_mask", "predict", "predict_step")
 # The start of the names of the layers that `fuse` adds only to keep the weights in order.
 PADDING = "keep_order_"
@@ -18,7 +19,10 @@ RunNode = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
 
 
 def obstacle(model: Layer, methods: Collection[str] = INFERENCE) -> str | None:
-    """Why no plain model could stand for `model` in these `methods`, or None."""
+    """Why no plain model could stand for `model` in these `methods`, or None.
+
+    The answer completes a sentence whose subject is the model, such as "has no known input".
+    """
     if not models.has_graph(model):
         unbuilt = isinstance(model, keras.Sequential)
         return "has no known input" if unbuilt else "calls its layers in its own code"
@@ -27,7 +31,11 @@ def obstacle(model: Layer, methods: Collection[str] = INFERENCE) -> str | None:
 
 
 def only_readers(nodes: Sequence[Node], outputs: Sequence[Any]) -> Callable[[Node], Node | None]:
-    """A function that gives the node which alone reads the one output of a node, or None."""
+    """Returns a function that gives, for a node, the one node that reads its one output, or None.
+
+    Two nodes can be merged only if nothing else needs the value between them. An output of the
+    model counts as a reader too.
+    """
     readers: defaultdict[int, list[Node | None]] = defaultdict(list)
     for node in nodes:
         for x in node.inputs:
@@ -49,9 +57,10 @@ def replay(
     run_node: RunNode,
     onward: Callable[[Node, Any], Any] = lambda _, y: y,
 ) -> Layer:
-    """A functional model with the inputs and outputs of `model`. `run_node` runs each node.
+    """Builds a functional model like `model`, by running `run_node` on each of `nodes` in turn.
 
-    Later nodes read `onward(node, y)` in place of an output `y`. The model itself returns `y`.
+    Later nodes read `onward(node, y)` in place of an output `y`, which lets `fuse` put layers in
+    between. If `y` is an output of the model, the new model returns `y` itself.
     """
     values = {id(x): private_graphs.new_input(x) for x in model.inputs}
     read = dict(values)

@@ -2,7 +2,10 @@
 
 
 def table(sides: str, lines: list[list[str]], totals: bool = False) -> list[str]:
-    """Aligns each column to its side, "<" or ">". The first line is the head."""
+    """`lines` as rows of text. The first is the head, and with `totals`, the last is the foot.
+
+    `sides` has a character for each column: "<" aligns it to the left, and ">" to the right.
+    """
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip(sides, widths, strict=False))
     head, *body = (layout.format(*line).rstrip() for line in lines)

@@ -9,7 +9,12 @@ from tf_syncnorm.model_tools.shared.job import Job
 
 
 class Tally:
-    """The count, mean and summed squared deviations of each channel of `layer`, in float64."""
+    """The moments of all that one layer has seen so far, for each channel, in float64.
+
+    Attributes:
+        count, mean: The number of values, and their mean.
+        squares: The sum of their squared deviations from `mean`.
+    """
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -20,6 +25,11 @@ class Tally:
         return self.squares / np.maximum(self.count, 1)
 
     def add(self, moments: np.ndarray) -> None:
+        """Merges in a stack of `Moments`, with the pairwise update of Chan, Golub and LeVeque.
+
+        It adds up deviations, and never raw squares, which would lose the variance of data whose
+        mean is far from zero.
+        """
         count, mean, residual, variance = moments.astype("float64").reshape(4, -1)
         with np.errstate(invalid="ignore"):
             offset = (mean - self.mean) + residual
@@ -30,7 +40,10 @@ class Tally:
 
 
 def pool(tallies: list[Tally], job: Job) -> None:
-    """Makes each of `tallies` that of all processes."""
+    """Replaces each of `tallies` by its total over all processes, which must all call this.
+
+    The first exchange finds the common mean, and the second adds the squared deviations from it.
+    """
     count, mean, squares = np.concatenate([(t.count, t.mean, t.squares) for t in tallies], 1)
     with np.errstate(invalid="ignore"):
         all_count, weighted = job.total(np.stack([count, count * mean]), "means")

@@ -27,11 +27,12 @@ class LayerPath(tuple[Layer, ...]):
     labels: tuple[str, ...]
 
 
+# Layers in the model's order, each with all the paths that lead to it.
 Found = dict[Layer, list[LayerPath]]
 
 
 def layer_paths(model: Layer) -> Found:
-    """Every layer, `model` first, with the paths to it. A shared layer has several."""
+    """Every layer of `model`, itself first, with the paths to it. A shared layer has several."""
     if not isinstance(model, tf.keras.layers.Layer):
         raise TypeError(
             "`model` must be a `tf.keras` model or layer. If it is a Keras 2 one, set "
@@ -46,11 +47,14 @@ def layer_paths(model: Layer) -> Found:
                 visit(LayerPath((*path, child)))
 
     visit(LayerPath((model,)))
+    # Keras lists only the layers that it tracks. A model may also keep one where Keras does not
+    # look, and still call it. So we search the attributes of each layer too, and then those of the
+    # layers that this turns up.
     searched = 0
     while searched < len(found):
         holders, searched = list(found)[searched:], len(found)
         for holder in (h for h in holders if not isinstance(h, AnyBatchNorm)):
-            # A loss may use a network of its own, which is no part of the model.
+            # A perceptual loss, for one, holds a network of its own, which is no part of the model.
             attributes = [value for key, value in vars(holder).items() if key != "loss"]
             for layer in within(attributes, tf.keras.layers.Layer):
                 if layer not in found and found.keys().isdisjoint(descendants(layer)):
@@ -60,6 +64,7 @@ def layer_paths(model: Layer) -> Found:
 
 
 def _label(every: list[LayerPath]) -> None:
+    """Sets the `labels` of each path, and numbers the layers that share a name in one holder."""
     namesakes: dict[tuple[Layer, str], dict[Layer, int]] = defaultdict(dict)
     for holder, layer in (path[-2:] for path in every if len(path) > 1):
         numbers = namesakes[holder, layer.name]
@@ -82,30 +87,36 @@ def is_leaf(layer: Layer) -> bool:
 
 
 def path_name(path: LayerPath) -> str:
-    """Such as "backbone/conv1_bn". The model's own name appears only for the model."""
+    """The path as text, such as "backbone/conv1_bn". Only the model's own path has its name."""
     return "/".join(path.labels[1:] or path.labels)
 
 
 def name(found: Found, layer: Layer) -> str:
+    """The name by which reports and errors call `layer`: its first path."""
     return path_name(found[layer][0])
 
 
 def some(names: list[str]) -> str:
-    """A list short enough for a message."""
+    """The first few of `names`, joined for an error message."""
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def listed(layers: Found) -> str:
+    """The names of all `layers`, joined for an error message."""
     return named(layers, layers)
 
 
 def named(found: Found, layers: Collection[Layer]) -> str:
-    """The names of `layers`, in the model's order."""
+    """As `listed`, for those of the layers in `found` that are among `layers`."""
     return some([name(found, layer) for layer in found if layer in layers])
 
 
 def matching(norms: Found, argument: str, given: Any) -> set[Layer]:
-    """The batch norms that match a pattern in `given`, or lie inside a layer that does."""
+    """The `norms` that match a pattern in `given`, or lie inside a layer that does.
+
+    A pattern may match the name or the path of any layer on the way to a norm. One that matches
+    nothing is probably a typing mistake, and raises an error that names `argument`.
+    """
     patterns = [given] if isinstance(given, str) else given
     if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
         raise ValueError(
@@ -116,7 +127,7 @@ def matching(norms: Found, argument: str, given: Any) -> set[Layer]:
     for layer, paths in norms.items():
         for path in paths:
             start = 1 if len(path) > 1 else 0
-            # Without its number, a name stands for all the parts that have it.
+            # Both forms of a name count: "net#1" selects one part, and "net" all of that name.
             for words in path.labels[start:], [part.name for part in path[start:]]:
                 names[layer] |= {*words, *itertools.accumulate(words, "{}/{}".format)}
     matched = set()

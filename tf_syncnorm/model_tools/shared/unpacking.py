@@ -1,4 +1,9 @@
-"""Tells inputs from targets."""
+"""Tells a model's inputs from the targets and weights that may come with them.
+
+`fit` has separate arguments `x` and `y`, but the tools have only `data`. So `[a, b]` could be two
+inputs, an input and its targets, or two batches. The number and the shapes of the model's inputs
+decide, and where they cannot, the data is refused.
+"""
 
 from typing import Any
 
@@ -10,11 +15,16 @@ from tf_syncnorm.model_tools.shared import private_calls
 
 
 def preprocesses(model: Layer) -> bool:
-    """A KerasHub task runs its preprocessor in `fit`, and not in `call`."""
+    """Whether `model` is a KerasHub task whose data must go through `preprocess_samples` first.
+
+    Such a model does that in `fit`, and not in `call` (keras_hub/src/utils/pipeline_model.py), so a
+    tool that calls the model must do it too.
+    """
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", 1) is not None
 
 
 def inputs_among(model: Layer, data: Any) -> Any:
+    """The model's inputs, out of arrays that may be (x,), (x, y) or (x, y, sample_weight)."""
     if not isinstance(data, list | tuple):
         return data
     refuse_batches(model, data)
@@ -23,7 +33,10 @@ def inputs_among(model: Layer, data: Any) -> Any:
 
 
 def refuse_batches(model: Layer, data: Any) -> None:
-    """Keras would take the first of several batches for the input, and drop the others."""
+    """Refuses a list or tuple that looks like several batches, and not like arrays of samples.
+
+    We would take the first batch for `x` and the others for targets, and so silently drop them.
+    """
     specs = private_calls.input_specs(model)
     if isinstance(data, list) and data and isinstance(data[0], tuple):
         unclear = True
@@ -54,6 +67,7 @@ def lists_targets(model: Layer, batch: list[Any]) -> bool:
 
 
 def _has_targets(model: Layer, data: Any) -> bool:
+    """Whether `data` has more arrays than the model has inputs. In doubt, a tuple is (x, y)."""
     specs = private_calls.input_specs(model)
     if specs is None:
         return isinstance(data, tuple)

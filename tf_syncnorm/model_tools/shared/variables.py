@@ -17,11 +17,12 @@ def own(layer: Layer, weights: Iterable[Any]) -> list[Any]:
 
 
 def untrained(layers: Iterable[Layer]) -> list[Any]:
-    """The variables that a forward pass could change."""
+    """The variables that a forward pass could change, such as statistics, metrics and counters."""
     found = []
     for layer in layers:
         found += layer.non_trainable_variables
-        # Keras 3 counts neither of these among a layer's variables.
+        # Keras 3 leaves two kinds out of that list: the variables of metrics, and any plain
+        # `tf.Variable` that the layer holds.
         found += [variable for metric in layer.metrics for variable in metric.variables]
         found += [v for v in vars(layer).values() if isinstance(v, tf.Variable) and not v.trainable]
     return found
@@ -40,11 +41,12 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
 
 
 def trained(model: Layer) -> Iterable[Any]:
-    """This process's values of the trainable weights."""
+    """The values of the trainable weights, from this process's first copy of each."""
     return (copy.numpy() for w in model.trainable_weights for copy in copies(w)[:1])
 
 
 def checksum(model: Layer) -> int:
+    """A checksum of the trainable weights, by which to tell whether they differ from others."""
     crc = 0
     for value in trained(model):
         crc = zlib.crc32(value.tobytes(), crc)

@@ -1,4 +1,9 @@
-"""Makes a copy of a model that holds nothing of this package."""
+"""Makes a copy of a model that holds nothing of this package.
+
+`unwrap` copies the model with Keras's layers in place of ours, and `fold`, if asked, copies that
+again without its batch norms. Both build on `copying`. `norms` makes the single layers, and
+`refusals` lists what cannot be done.
+"""
 
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers.arguments import check_flag

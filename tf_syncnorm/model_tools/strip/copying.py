@@ -18,20 +18,29 @@ Apply = Callable[..., Any]
 
 
 class Copying:
-    """One copy of the model that `found` describes. A layer that it shares stays one layer."""
+    """One copy of the model that `found` describes. A subclass overrides `copy_node` to change it.
+
+    Attributes:
+        names: How many layers have each name, in the old model and the new one together.
+        copies: The copy of each layer, so that a shared layer stays one layer.
+        final: The layers that give an output of some model.
+        fills: Functions that copy weights. They run last, because a new layer has no weights until
+            it has been called.
+    """
 
     def __init__(self, found: tree.Found) -> None:
         self.found, self.model = found, next(iter(found))
         self.names = Counter(layer.name for layer in found)
         self.copies: dict[Any, Layer] = {}
-        # An output has the name of its layer, so the last layer that replaces it needs that name.
+        # Keras names a model's output after the layer that gives it, and losses and exports go by
+        # that name. If such a layer becomes several, the last of them must get its name.
         self.final = {
             node.layer
             for model in filter(models.has_graph, found)
             for node in private_graphs.nodes(model)
             if any(y is output for y in node.outputs for output in model.outputs)
         }
-        self.fills: list[Callable[[], None]] = []  # A layer has no weights until it is called.
+        self.fills: list[Callable[[], None]] = []
 
     def run(self) -> Layer:
         new = self.copy(self.model)
@@ -46,6 +55,7 @@ class Copying:
         return apply(self.copy(node.layer), *args, **kwargs)
 
     def copy(self, layer: Any, name: str | None = None) -> Any:
+        """The copy of `layer`, made at the first request. A model is copied node by node."""
         if not isinstance(layer, keras.layers.Layer):
             return layer  # An operation of Keras 3, which has no state.
         if layer not in self.copies:
@@ -61,21 +71,32 @@ class Copying:
         return name
 
     def with_mask(self, apply: Apply, y: Any, mask: Any) -> Any:
-        """Of Keras's own layers, only a model attaches a given mask and leaves the values alone."""
+        """`y` with `mask` attached to it, using only Keras's own layers.
+
+        No stock layer takes a mask as an argument and does nothing but attach it. A functional
+        model does attach its `mask` to its input (keras/src/models/functional.py,
+        `Functional.call`), so we wrap an identity in one.
+        """
         x = keras.Input(y.shape[1:], dtype=y.dtype)
         same = private_graphs.identity(self.fresh("masked"), y.dtype)(x)
         model = keras.Model(x, same, name=self.fresh("keep_mask"))
-        model.supports_masking = True  # Or Keras 3 would warn, wrongly, that the mask is lost.
+        # Without this, Keras 3 would warn that the model destroys the mask, which it does not.
+        model.supports_masking = True
         return apply(model, y, mask=mask)
 
     def _model(self, model: Layer, name: str) -> Layer:
+        """The copy of a functional or Sequential model. A Sequential one stays so if it can."""
         nodes, outputs = private_graphs.nodes(model), set(map(id, model.outputs))
         stand_ins: dict[str, Layer] = {}
 
         def copy_named(
             apply: Apply, node: Node, args: Sequence[Any], kwargs: dict[str, Any]
         ) -> Any:
-            """Losses and exports call an output by its layer's name, so that must not be lost."""
+            """Runs `copy_node`, and keeps the name of any output of the model that `node` gives.
+
+            If the layer that now gives the output has another name, an identity with the old name
+            follows.
+            """
             sources: dict[int, str] = {}
 
             def tracking(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +127,9 @@ class Copying:
         return rewiring.replay(model, nodes, name, lambda *call: copy_named(_call, *call))
 
     def _layer(self, layer: Layer, name: str) -> Layer:
-        # A config may not describe these: Python code, or a vocabulary that `adapt` has found.
+        # A config may not describe all of a layer: not the Python code of a `Lambda` or of a user's
+        # class, nor a vocabulary that `adapt` has found. If such a layer has no weights, nothing
+        # that training changes is in it, so both models can share it.
         opaque = isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")
         if not layer.weights and (opaque or not is_stock(type(layer))):
             return layer
@@ -120,6 +143,8 @@ def remade(layer: Layer, kind: Any = None, **changes: Any) -> Layer:
 
     `changes` replace entries of the config. One whose value is `...` removes its entry.
     """
+    # `from_config` must find the user's classes and functions by name. They need not be registered,
+    # so we collect those that the layer holds, and offer them as custom objects.
     parts = (layer, *descendants(layer))
     held = (value for part in parts for value in (part, *vars(part).values()) if callable(value))
     things = (value if hasattr(value, "__name__") else type(value) for value in held)
@@ -139,7 +164,10 @@ def is_ours(thing: Any) -> bool:
 
 
 def _fill(layer: Layer, new: Layer) -> None:
-    # On Keras 2, the order of the weights depends on which of the inner layers are frozen.
+    """Copies the weights of `layer`, and its other state, to its built copy `new`."""
+    # Keras 2 lists a layer's trainable weights before the others
+    # (tf_keras/src/engine/base_layer.py, `Layer.weights`). So `set_weights` pairs them rightly only
+    # if the same inner layers are frozen.
     for old, own in zip(descendants(layer), descendants(new), strict=True):
         own.trainable = old.trainable
     for old, own in zip((layer, *descendants(layer)), (new, *descendants(new)), strict=True):
@@ -148,12 +176,17 @@ def _fill(layer: Layer, new: Layer) -> None:
     if layer.weights:
         new.set_weights(layer.get_weights())
     if hasattr(new, "adapt"):
-        new.finalize_state()  # `Normalization` computes with copies of its weights.
+        # `Normalization` computes with constants that it derives from its weights, and only this
+        # call renews them (keras/src/layers/preprocessing/normalization.py).
+        new.finalize_state()
 
 
 def _copy_numbers(layer: Layer, new: Layer) -> None:
-    """A user's layer may compute with numbers that are neither in its config nor among its weights,
-    such as a temperature that training has lowered, or a random projection that it drew."""
+    """Copies the public numeric attributes of a user's layer.
+
+    Such a layer may compute with numbers that are neither in its config nor among its weights, such
+    as a temperature that training has lowered, or a random projection that it drew.
+    """
     for name, value in vars(layer).items():
         if name.startswith("_") or name in ("built", "compiled"):  # These are Keras's own.
             continue
@@ -168,5 +201,5 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_one_to_one(node: Node) -> bool:
-    """Whether the node takes one tensor and gives one, as all that replaces it then does too."""
+    """Whether `node` takes one tensor and gives one. Then so do the layers that replace it."""
     return len(node.outputs) == 1 and not isinstance(node.args[0], list | tuple | dict)

@@ -19,40 +19,54 @@ _OUR_ENTRIES = (
 
 
 def needs_float32(layer: Layer) -> bool:
-    """Keras 2's group norm takes its variance in the compute dtype. In float16, that overflows for
-    inputs of a few hundred."""
+    """Whether the stock layer must run in float32 to give the results of `layer`.
+
+    Keras 2's group norm takes its variance in the compute dtype
+    (tf_keras/src/layers/normalization/group_normalization.py, `_apply_normalization`). In float16,
+    that overflows for inputs of a few hundred. Ours always uses float32.
+    """
     half = layer.compute_dtype in ("float16", "bfloat16")
     return half and isinstance(layer, GroupNormalization) and not KERAS_3
 
 
 def stock_layer(layer: Layer, name: str) -> Layer:
+    """An unbuilt layer of Keras's with the settings of our norm `layer`."""
     changes: dict[str, Any] = dict.fromkeys(_OUR_ENTRIES, ...) | {"name": name}
     if needs_float32(layer):
         changes["dtype"] = "float32"
     if isinstance(layer, GroupNormalization):
         return remade(layer, keras.layers.GroupNormalization, groups=layer.groups, **changes)
-    if vars(layer).get("fused") is False:  # Keras 2 leaves it out of a config.
+    # Keras 2's `get_config` leaves `fused` out, and the fused kernel would ignore masks.
+    if vars(layer).get("fused") is False:
         changes["fused"] = False
-    # Only a frozen layer of Keras's leaves its statistics alone.
+    # Keras's layer has no `frozen_statistics`. Only freezing it keeps its statistics as they are.
     changes["trainable"] = layer.trainable and not layer.frozen_statistics
     return remade(layer, keras.layers.BatchNormalization, **changes)
 
 
 def fill(layer: Layer, new: Layer) -> None:
-    """By name, because on Keras 2 a momentum in a variable is a weight too."""
+    """Copies the weights of `layer` to the stock layer `new`.
+
+    They go by name, because the two lists may differ: on Keras 2, a momentum in a variable is a
+    weight of ours, and the new layer has a plain number.
+    """
     for name in ("gamma", "beta", *STATISTICS):
         if (weight := getattr(new, name, None)) is not None:
             weight.assign(tf.cast(getattr(layer, name).numpy(), weight.dtype))
 
 
 def activation_layer(norm: Layer, name: str) -> Layer:
-    # Keras 3 could not save an `ELU` that was given the policy itself.
+    """A layer that applies the activation of `norm`, in the norm's dtype."""
+    # We pass the policy's name, and not the object. `ELU` has no `get_config`, so Keras 3 builds
+    # its config from the constructor's arguments, and refuses if they are not plain values
+    # (keras/src/ops/operation.py, `Operation.__new__`).
     activation, dtype = activation_of(norm), norm.dtype_policy.name
     if type(activation) in ACTIVATION_LAYERS:
         return remade(activation, name=name, dtype=dtype)
     if isinstance(activation, keras.layers.Layer):
         return activation  # It has no weights to copy.
-    # Keras 3 could not load a function such as `tf.nn.relu`, but knows its name.
+    # Keras 3 cannot load a config that holds a function such as `tf.nn.relu`. Where Keras has an
+    # activation of the same name, our config has that name, so we use it here too.
     saved = norm._activation_config()["activation"]
     known = is_stock(activation) and isinstance(saved, str)
     return keras.layers.Activation(saved if known else activation, name=name, dtype=dtype)

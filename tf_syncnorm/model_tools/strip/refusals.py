@@ -30,6 +30,7 @@ ONE_BATCH = (
 
 
 def error(found: tree.Found, refused: Mapping[str, Collection[Layer]]) -> ValueError:
+    """One error for all the layers in `refused`, which lists them under their reasons."""
     reasons = (f"\n  {tree.named(found, layers)}: {why}" for why, layers in refused.items())
     return ValueError(
         f"Cannot strip '{next(iter(found)).name}'.{''.join(reasons)}\nA SavedModel from "
@@ -38,6 +39,7 @@ def error(found: tree.Found, refused: Mapping[str, Collection[Layer]]) -> ValueE
 
 
 def check_nothing_remains(found: tree.Found) -> None:
+    """Refuses a model whose copy would still need this package to load or to run."""
     refused = defaultdict[str, list[Layer]](list)
     for layer, paths in found.items():
         derived = any(map(is_ours, type(layer).__mro__))
@@ -59,7 +61,11 @@ def _opens(layer: Layer) -> bool:
 
 
 def _calls_us(layer: Layer) -> bool:
-    """As a `Lambda` around `sn.ops.batch_norm` does. It sees only direct calls."""
+    """Whether the layer's code uses this package, as a `Lambda` around `sn.ops.batch_norm` does.
+
+    It looks only at the names that the code itself refers to, and not into the functions that it
+    calls.
+    """
     code = layer.function if isinstance(layer, keras.layers.Lambda) else type(layer).call
     if is_ours(code) or is_stock(code) or not inspect.isfunction(code):
         return is_ours(code)
@@ -68,7 +74,11 @@ def _calls_us(layer: Layer) -> bool:
 
 
 def pinned(model: Layer) -> set[Layer]:
-    """The layers that a graph may call with `training=True`, and so even at inference."""
+    """The layers that a graph may call with `training=True`, which then holds at inference too.
+
+    Such a batch norm always uses the batch's statistics. So it cannot be folded, and the ways in
+    which Keras's layer trains differently from ours would show in the outputs.
+    """
     found: set[Layer] = set()
     models = filter(has_graph, (model, *descendants(model)))
     for node in (node for own in models for node in private_graphs.nodes(own)):
@@ -81,6 +91,10 @@ def pinned(model: Layer) -> set[Layer]:
 
 
 def of_weights(layer: Layer) -> str | None:
+    """Why Keras's layer could not hold the weights of `layer`, or None.
+
+    In a float16 layer, ours keeps the statistics in float32, and Keras 3's does not.
+    """
     if layer.dtype != "float16" or layer.dtype not in TOO_NARROW:
         return None
     largest = max((np.abs(weight).max() for weight in layer.get_weights()), default=0)

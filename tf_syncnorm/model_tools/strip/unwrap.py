@@ -24,9 +24,17 @@ from tf_syncnorm.model_tools.strip.copying import Apply, Copying
 
 
 class Unwrapping(Copying):
+    """Copies a model, with Keras's own layers in place of ours.
+
+    A norm becomes up to four layers: the stock norm, a cast, an addition and the activation.
+    `Parallel` and `Recompute` vanish, and the layers inside them join the model around them.
+    """
+
     def __init__(self, found: tree.Found) -> None:
         super().__init__(found)
-        self._masked = masks.masked(self.model)  # It gains the new tensors that may have a mask.
+        # The ids of the tensors that may have a mask. Those of the new model are added as they are
+        # made.
+        self._masked = masks.masked(self.model)
         self._pinned = refusals.pinned(self.model)
         self._activations: dict[Layer, Layer] = {}
 
@@ -42,6 +50,8 @@ class Unwrapping(Copying):
             private_graphs.flatten((args, kwargs)),
         )
         self._masked |= {id(x) for was, x in zip(old, new, strict=True) if id(was) in self._masked}
+        # The identities that `fuse` has added only keep the order of a weights file, so we drop
+        # them.
         if node.layer.name.startswith(rewiring.PADDING) and private_graphs.is_identity(node.layer):
             return args[0]
         return self._call(apply, node.layer, args, kwargs, moved=False)
@@ -49,11 +59,17 @@ class Unwrapping(Copying):
     def _call(
         self, apply: Apply, layer: Any, args: Sequence[Any], kwargs: dict[str, Any], moved: bool
     ) -> Any:
-        """`moved` says that `layer` leaves a wrapper, for a model where its name may be taken."""
+        """Adds the calls that replace one call of `layer`, and returns their outputs.
+
+        `moved` says that `layer` comes out of a `Parallel` or a `Recompute`. It then joins a model
+        in which another layer may have its name already.
+        """
         if type(layer) is Recompute:
             return self._call(apply, layer.block, args, kwargs, moved=True)
         if type(layer) is Parallel:
             return self._parallel(apply, layer, **_by_name(layer, args, kwargs))
+        # A Sequential model that was only ever called inside another layer may have no graph to
+        # copy. Its layers are called one after the other.
         if type(layer) is keras.Sequential and not models.has_graph(layer):
             given = _by_name(layer, args, kwargs)
             x, mask = given["inputs"], given.get("mask")
@@ -96,6 +112,7 @@ class Unwrapping(Copying):
         mask: Any = None,
         shortcut: Any = None,
     ) -> Any:
+        """Replaces a call of one of our norms, on one map or on a list of them."""
         if layer not in self.copies:
             self._replace(layer, name)
         if not lists.is_list(inputs):
@@ -107,6 +124,10 @@ class Unwrapping(Copying):
         return [self._one_map(apply, call, training) for call in calls]
 
     def _replace(self, layer: Layer, name: str) -> None:
+        """Creates the stock norm and the activation layer that all calls of `layer` will share.
+
+        If `layer` gives an output of a model, its name goes to whichever new layer comes last.
+        """
         if why := refusals.of_weights(layer):
             raise refusals.error(self.found, {why: [layer]})
         final, activates = layer in self.final, activation_of(layer) is not None
@@ -121,6 +142,7 @@ class Unwrapping(Copying):
         self.fills.append(lambda: norms.fill(layer, new))
 
     def _one_map(self, apply: Apply, call: LayerCall, training: Any) -> Any:
+        """Adds the stock norm, and what follows it, for a single map."""
         layer, x, mask, shortcut = call
         new, masked = self.copies[layer], self._may_have_mask(x, mask)
         if why := refusals.of_call(call, masked, layer in self._pinned):
@@ -130,7 +152,9 @@ class Unwrapping(Copying):
             y = apply(new, x, **({} if KERAS_3 else options))
         else:
             y = apply(new, x, **options, **({} if training is None else {"training": training}))
-        if norms.needs_float32(layer):  # A layer casts its input to its own dtype.
+        # The stock norm runs in float32 here. Keras casts a layer's input to the layer's dtype, so
+        # an identity serves to cast the result back.
+        if norms.needs_float32(layer):
             y = apply(
                 private_graphs.identity(self.fresh(f"{layer.name}_cast"), layer.compute_dtype), y
             )
@@ -143,8 +167,13 @@ class Unwrapping(Copying):
         return y
 
     def _add(self, apply: Apply, call: LayerCall, y: Any, masked: bool) -> Any:
-        """Our layer passes on its input's mask alone. `Add` would merge that with the shortcut's,
-        and on Keras 3 also leave the masked elements out of the sum."""
+        """`y + shortcut`, with the mask that our layer would give its output.
+
+        Our layer passes on the mask of its input, and ignores the shortcut's. Keras's `Add` merges
+        the two (keras/src/layers/merging/base_merge.py, `Merge.compute_mask`). So on Keras 2 we
+        take the mask off the shortcut first. On Keras 3 we add with an op, which drops both, and
+        attach the input's again.
+        """
         layer, x, mask, shortcut = call
         other = self._may_have_mask(shortcut)
         if not KERAS_3 and other:
