@@ -16,7 +16,11 @@ from tf_syncnorm.layers.shards import LayerCall, Shard, sync_settings
 
 
 def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -> Any:
-    """`train()` or `infer()`, by a flag that may be a tensor."""
+    """`train()` or `infer()`, by a `training` flag that may be a tensor.
+
+    Keras sometimes calls a layer only to learn its output's shape. Such a call always infers,
+    because the other replicas would not be there to answer a collective.
+    """
     if training is None or building():
         return infer()
     known = tf.get_static_value(training)
@@ -26,7 +30,7 @@ def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -
 
 
 def train(calls: Sequence[LayerCall]) -> list[Any]:
-    """The outputs of one layer, or of several that have one route and use no `renorm`."""
+    """The training outputs of one layer, or of several that share a message and use no `renorm`."""
     shards, first = [Shard(*call) for call in calls], calls[0].layer
     replicas, repeated = _replicas(shards), stack.recomputing()
     if getattr(first, "renorm", False):
@@ -35,8 +39,11 @@ def train(calls: Sequence[LayerCall]) -> list[Any]:
                 f"'{first.name}' cannot use `renorm=True` under `tf.recompute_grad`: the second "
                 "pass would see updated statistics and give wrong gradients. Use `sn.Recompute`."
             )
+        # Renorm reads its running averages in training too, so they must be up to date.
         settle(first)
-    # A session would not run the updates of that form, which no output needs.
+    # A call on one device, in a graph that may be exported, gets the ops of `stock_training`. A
+    # TensorFlow 1 graph is the exception. No output depends on the updates of that form, and a
+    # session runs only the ops that its outputs need, so the statistics would never move.
     in_function = tf.compat.v1.executing_eagerly_outside_functions() or tracing.saving()
     if type(replicas) is passes.ReplicaSet and choice.exportable() and in_function and not repeated:
         return [stock_training.train(shard, for_file=tracing.saving()) for shard in shards]
@@ -48,10 +55,11 @@ def _replicas(shards: Sequence[Shard]) -> passes.ReplicaSet:
     first = shards[0].layer
     if not first.synchronized:
         return passes.ReplicaSet()
-    # Outside `strategy.run`, a graph that takes no gradients may be a model for a file.
+    # A graph that takes no gradients and has no other replicas may be meant for serving.
     serving = not (tf.executing_eagerly() or tracing.under_tape() or _among_replicas())
     if serving and tracing.saving():
-        return passes.ReplicaSet()  # The file must load without our backends.
+        # A saved model must load and run where our backends are not installed.
+        return passes.ReplicaSet()
     try:
         caller = Caller.joint([shard.caller(shard.layer._identity) for shard in shards])
         replicas = backends.resolve(*sync_settings(first), caller)
@@ -61,8 +69,12 @@ def _replicas(shards: Sequence[Shard]) -> passes.ReplicaSet:
     except (ImportError, RuntimeError, ValueError) as error:
         if not (serving and tf.inside_function()) or tracing.in_xla():
             raise
-        # Before Keras exports a model, it traces it once only to find its variables.
-        # So this fails only if it runs. The op would escape quotes.
+        # The backend cannot be used here, which does not matter if this graph never runs. Before
+        # Keras exports a model, it traces it once, outside `tf.saved_model.save`, only to find its
+        # variables (keras/src/export/saved_model_export_archive.py, `_filter_and_track_resources`).
+        # To raise now would make that export fail. So the error goes into the graph, and is raised
+        # only if the graph runs. XLA would drop the assertion, which is why we raise at once there.
+        # `Assert` prints its data with a backslash before each quote, so we use backticks.
         failure = tf.raw_ops.Assert(condition=False, data=[str(error).replace("'", "`")])
         with tf.control_dependencies([failure]):
             for shard in shards:
@@ -76,6 +88,11 @@ def _among_replicas() -> bool:
 
 
 def _run(shards: Sequence[Shard], replicas: passes.ReplicaSet, repeated: bool) -> list[Any]:
+    """Runs the training pass among `replicas`.
+
+    `repeated` says that `tf.recompute_grad` is running this call for the second time. The first run
+    has moved the statistics, so this one must not.
+    """
     if getattr(shards[0].layer, "renorm", False):
         return [renorm.train(shards[0], replicas)]
     norms = [shard.norm() for shard in shards]
@@ -88,5 +105,9 @@ def _run(shards: Sequence[Shard], replicas: passes.ReplicaSet, repeated: bool) -
 
 
 def settle(layer: Any) -> None:
-    """Before the moving statistics are read: an earlier call may have put off their update."""
+    """Makes any update of the layer's moving statistics that an earlier call has put off.
+
+    Replica groups put that update off until the end of the step (see `backends.local_groups`). Code
+    that reads the statistics within the step would see stale ones, and so must call this first.
+    """
     backends.local_groups.settle(only_for=layer._identity)

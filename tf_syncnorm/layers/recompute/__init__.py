@@ -1,10 +1,12 @@
 """A block that trades a second forward pass for the memory of its activations.
 
-The block's Python runs once, under the user's own tapes, so its gradient is the plain one. We only
-watch its ops. Where the gradient reads a tensor that stateless ops have made, we let that tensor
-go, and run those ops again when it is needed. Whatever else they read stays in memory: arguments,
-tensors from outside, the values of variables, stateful random numbers and the totals of messages.
-An op that we miss or do not repeat therefore costs memory, and never changes a result.
+`tf.recompute_grad` runs a block's Python twice, so dropout would draw other numbers, and batch norm
+would send its messages and move its statistics again. Here the Python runs once, under the user's
+own tapes, so its gradient is the plain one. We only watch its ops. Where the gradient reads a
+tensor that stateless ops have made, we let that tensor go, and run those ops again when it is
+needed. Whatever else they read stays in memory: arguments, tensors from outside, the values of
+variables, stateful random numbers and the totals of messages. An op that we miss or do not repeat
+therefore costs memory, and never changes a result.
 
 `repeatable` says which ops may run again. `eager` and `graph` run them.
 """
@@ -26,11 +28,18 @@ from tf_syncnorm.layers.recompute.private_checkpoints import Transparent
 
 
 class _LikeTheBlocks:
-    """A `call` with the signature of the block's, from which Keras decides what to pass to it."""
+    """A descriptor that gives each `Recompute` a `call` with the signature of its block's.
+
+    Keras reads that signature to decide whether to pass `training` and `mask`
+    (keras/src/layers/layer.py, `Layer.__init__`). With a fixed one, the block would miss arguments
+    that it takes, or get some that it does not.
+    """
 
     def __get__(self, layer: Any, owner: Any = None) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            # Keras 2 converts the block with AutoGraph only if that is on where it is called.
+            # This function must not be marked `do_not_convert`. Keras 2 puts the block's `call`
+            # through AutoGraph only if AutoGraph is on in its caller
+            # (tf_keras/src/engine/base_layer.py, `_autographed_call`), and the block may need it.
             with _recording() as finish:
                 outputs = layer.block(*args, **kwargs)
             return finish(outputs)
@@ -72,37 +81,54 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
             )
         private_checkpoints.restore_through_wrappers()
         private_sharing.clone_through_wrappers()
-        # Keras reads the signature of `call` before it can track a layer.
+        # Keras's constructor reads the signature of `call`, which needs `self.block`. But Keras
+        # cannot track a layer until that constructor has run. So the block is set once without
+        # tracking, and again properly afterwards.
         object.__setattr__(self, "block", block)
-        # The block's own layers cast their inputs.
+        # The block's own layers cast their inputs. A cast here could round away digits first.
         super().__init__(**kwargs | {"autocast": False, "dtype": "float32"})
         object.__delattr__(self, "block")
         self.block, self.supports_masking = block, True
-        self._allow_non_tensor_positional_args = True  # In Keras 3, the block decides that.
+        # Keras 3 refuses positional arguments that are not tensors, unless a layer allows them. We
+        # let them through, and the block applies its own rule.
+        self._allow_non_tensor_positional_args = True
         if not self.trainable:
             block.trainable = False
 
     @property
     def weights(self) -> list[Any]:
-        """In the block's order. Keras 2 would put the trainable ones first."""
+        """The block's weights, in its own order, so that `set_weights` takes the block's list.
+
+        Keras 2's default would put all the trainable ones first (tf_keras/src/engine/base_layer.py,
+        `Layer.weights`), whereas a model lists them layer by layer.
+        """
         return list(self.block.weights)
 
     def build(self, input_shape: Any) -> None:
         self.built = True
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras 3 would trace `call`, and so build the block where all assignments are dropped."""
+        """Builds the block, before Keras 3 traces `call` to find the shapes of the outputs.
+
+        That trace runs in a `StatelessScope` (keras/src/backend/tensorflow/ops/core.py,
+        `compute_output_spec`), which drops all assignments. If the block were built there, any
+        values that its `build` assigns to its weights would be lost.
+        """
         if not self.block.built:
             private_sharing.build_unnumbered(self.block, *args, **kwargs)
         return super().compute_output_spec(*args, **kwargs)
 
     def reset_states(self, *args: Any, **kwargs: Any) -> None:
-        """A Keras 2 model resets only those of its own layers that have this method."""
+        """Resets the block's recurrent state.
+
+        A Keras 2 model resets only its direct layers that have this method
+        (tf_keras/src/engine/training.py, `Model.reset_states`), so it would not reach the block.
+        """
         if hasattr(self.block, "reset_states"):
             self.block.reset_states(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
-        """The outputs carry the masks that the block gave them."""
+        """None, so that Keras leaves the outputs with the masks that the block gave them."""
 
     def get_config(self) -> dict[str, Any]:
         shared = {"shared": True} if private_sharing.in_config_of_sharing_model(self) else {}
@@ -118,11 +144,17 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
 
     @classmethod
     def _with_block(cls, block: Layer, config: dict[str, Any]) -> "Recompute":
+        """A layer with `config` around `block`, whose own `trainable` flags stay as they are.
+
+        The constructor of a frozen layer freezes the block. But parts of the block may have been
+        thawed before it was saved, so we create a trainable layer, and then set only its own flag.
+        """
         layer = cls(**config | {"block": block, "trainable": True})
         models.set_own_trainable(layer, config.get("trainable", True))
         return layer
 
     def _around(self, block: Layer) -> "Recompute":
+        """A layer with this one's settings, around another block."""
         return self._with_block(block, self.get_config())
 
 
@@ -132,7 +164,8 @@ def _recording() -> Iterator[Callable[[Any], Any]]:
     """Watches the ops of a block. Yields a function through which its outputs must pass."""
     eager = tf.executing_eagerly()
     trains = tracing.recording() and (eager or tf.inside_function() and not tracing.saving())
-    # An outer `Recompute` repeats these ops with its own.
+    # Without a tape nothing is kept for a gradient, so there is nothing to save. And inside another
+    # `Recompute`, the outer one is watching these ops already.
     if not trains or saved_tensors.current():
         yield lambda outputs: outputs
         return

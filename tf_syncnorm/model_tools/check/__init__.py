@@ -198,7 +198,7 @@ class _Check:
             )
 
     def _check_fit(self) -> None:
-        """Reports whether `fit` needs `prepare`, and whether the processes hold the same weights."""
+        """Reports whether `fit` needs `prepare`, and whether all processes have equal weights."""
         job, cure = self.job, "Call `sn.prepare(model)` in every process"
         if fault := prepare.fault(self.model):
             self.findings.append(f"{fault}. {cure}.")

@@ -93,7 +93,7 @@ class Prober:
         return self.known[key]
 
     def state(self, layer: Layer, reach: Reach) -> str:
-        """The layer's state in the report. In a job of one replica, it goes by the layer's setting."""
+        """The layer's state in the report. With one replica, it goes by the layer's setting."""
         alone = reach.replicas == 1 and self.several
         asked = asks_for_sync(layer) and not (alone or opaque(layer))
         return "synchronised" if asked or (reach.replicas or 0) > 1 else "local"

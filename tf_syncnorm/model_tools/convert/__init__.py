@@ -162,7 +162,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _choose(model: Layer, to: str, include: Patterns, exclude: Patterns) -> Chosen:
-    """The layers that `include` and `exclude` select, among those of the kind that `to` converts."""
+    """The layers that `include` and `exclude` select, of the kind that `to` converts."""
     word, kind = ("group", replacements.StockGroupNorm) if to in _SWAPS else ("batch", AnyBatchNorm)
     found = tree.layer_paths(model)
     norms = {layer: at for layer, at in found.items() if isinstance(layer, kind)}
@@ -188,7 +188,7 @@ def _choose(model: Layer, to: str, include: Patterns, exclude: Patterns) -> Chos
 
 
 def _check_scope(chosen: Chosen) -> None:
-    """Refuses layers whose weights the current strategy does not mirror, as they could not train."""
+    """Refuses layers whose weights the current strategy does not mirror. They could not train."""
     strategy = tf.distribute.get_strategy()
     if strategy.num_replicas_in_sync == 1:
         return

@@ -27,10 +27,11 @@ from tf_syncnorm.model_tools.shared.tree import OURS, LayerPath
 # Saved configs hold this name.
 @keras.utils.register_keras_serializable("tf_syncnorm")
 class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
-    """What a block gains while its norm layers differ from those that its code creates."""
+    """The mixin that a block has while its norm layers differ from those that its code creates."""
 
     def _record_conversion(self) -> list[State]:
-        # `from_preset` accepts no class but the one that KerasHub has registered.
+        # A KerasHub preset would name our mixin as its class. `from_preset` accepts only a subclass
+        # of the model's own class (keras_hub/src/models/backbone.py), so it could not load that.
         if hasattr(self, "save_to_preset") and private_saving.writing_preset():
             raise _refusal(self, "a preset")
         return restore.record(self)
@@ -42,13 +43,19 @@ class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
             private_in_place.set_class(layer, _converted_class(layer))
 
     def load_own_variables(self, store: Any) -> None:
+        """Finishes the conversion first, since the file has the weights of the new layers."""
         if restorer := restore.pending(self):
             restorer.finish()
         super().load_own_variables(store)  # type: ignore[misc]
 
 
 def blocks(paths: Iterable[Sequence[Layer]], around: Mapping[Layer, set[Layer]]) -> list[Layer]:
-    """The blocks on these paths to norm layers, and among the holders of those `around`."""
+    """The holders whose configs would lose the conversion of the norm layers inside them.
+
+    The candidates lie on `paths`, which lead to those norms, or are keys of `around`, which gives
+    the norms inside other live models. Keras's own classes save their layers' configs, and need no
+    help.
+    """
     holders = {holder: set(held) for holder, held in around.items()}
     for path in paths:
         for holder in path:
@@ -57,7 +64,11 @@ def blocks(paths: Iterable[Sequence[Layer]], around: Mapping[Layer, set[Layer]])
 
 
 def _saves(holder: Layer, layers: set[Layer]) -> bool:
-    """Whether the config of `holder` holds those of `layers`, and not just their arguments."""
+    """Whether the config of `holder` contains the configs of `layers`, and so their conversion.
+
+    A user's class may save its layers, or only the arguments from which it creates them. To find
+    out, we ask it for its config, and watch whether it asks each of `layers` for theirs.
+    """
     asked = set()
 
     def spy(layer: Layer, method: Callable[[], State]) -> Callable[[], State]:
@@ -68,10 +79,13 @@ def _saves(holder: Layer, layers: set[Layer]) -> bool:
 
         return get_config
 
-    # A model need not be able to write a config, least of all while its constructor runs.
+    # `get_config` may raise: a model need not have one, and its constructor may still be running.
+    # We then go on to the last line.
     with warnings.catch_warnings(), contextlib.suppress(Exception), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")
-        if isinstance(holder, NORMS):  # A subclass may leave out what its constructor fixes.
+        # The holder is itself a user's norm. Its config may leave out a setting that its
+        # constructor fixes, and a change to that setting would then be lost.
+        if isinstance(holder, NORMS):
             saved = derived.original_class(holder).get_config(holder).keys()
             return bool({"trainable", *states.of(holder)["settings"]} - {"synchronized"} <= saved)
         for layer in layers:
@@ -83,7 +97,11 @@ def _saves(holder: Layer, layers: set[Layer]) -> bool:
 
 
 def check(block: Layer) -> None:
-    """A class may refuse to be derived from, as in an `__init_subclass__` that registers it."""
+    """Refuses a block from whose class we cannot derive ours.
+
+    Its `__init_subclass__` may raise, for example because it registers each class under a unique
+    name.
+    """
     try:
         _converted_class(block)
     except Exception as error:
@@ -95,7 +113,10 @@ def check(block: Layer) -> None:
 
 
 def update(block: Layer) -> None:
-    """A block whose layers are again what its code creates must open without the package."""
+    """Gives `block` the mixin if it holds converted layers, and else its original class again.
+
+    So a block whose conversion has been undone saves files that open without this package.
+    """
     original = derived.original_class(block)
     synchronised = isinstance(block, derived.Mixin) and not isinstance(block, ConvertedModel)
     if synchronised or original in (*OURS, replacements.StockGroupNorm):
@@ -105,7 +126,7 @@ def update(block: Layer) -> None:
 
 
 def _update_parts(paths: list[LayerPath]) -> None:
-    """A part of a loaded block may be saved on its own later."""
+    """Gives the mixin to the inner blocks of a loaded one, since they may be saved on their own."""
     for part in blocks((path[1:] for path in paths), {}):
         update(part)
 
@@ -116,9 +137,15 @@ def _converted_class(block: Layer) -> type:
 
 @saving.before_older_formats
 def _check_format(model: Layer, h5: bool) -> None:
-    # The file gives the outermost model's bare class name, which leads past the mixin.
+    """Refuses to write an `.h5` file or a Keras 2 SavedModel that would lose a conversion."""
+    # An `.h5` file names the outermost model by its bare class name
+    # (keras/src/legacy/saving/saving_utils.py, `model_metadata`). That finds the user's class, and
+    # not our mixin, so nothing would repeat the conversion.
     if h5 and isinstance(model, ConvertedModel):
         raise _refusal(model, "an `.h5` file")
+    # Keras 2 sets `trainable = True` on each trainable layer that it loads from a SavedModel
+    # (tf_keras/src/saving/legacy/saved_model/load.py), which thaws the layers inside it. Our own
+    # classes guard against that, but Keras's `TimeDistributed` does not.
     for layer in () if h5 else saving.layers(model):
         wraps = isinstance(layer, keras.layers.TimeDistributed) and layer.trainable
         if wraps and any(states.changed(x) and not x.trainable for x in states.norms(layer)):

@@ -169,7 +169,7 @@ def _to_group_norm(layer: Layer, to: str, options: Options) -> Change:
 
 
 def _only_sets_arguments(layer: Layer) -> bool:
-    """Whether the layer's subclass only fixes some arguments, so that no behaviour is lost with it."""
+    """Whether the layer's subclass only fixes some arguments, and so has no behaviour to lose."""
     kind = derived.original_class(layer)
     methods = {name for name in subclasses.own_names(layer) if callable(getattr(kind, name))}
     behaviour = methods - {"__init__", "get_config", "from_config"}

@@ -77,7 +77,7 @@ class Restorer:
             self._watch(self.model, "call")
 
     def finish(self) -> None:
-        """Gives out the last states, and stops watching. It raises if the layers do not fit them."""
+        """Gives out the last states, and stops watching. It raises if the layers do not fit."""
         if not self._advance():
             raise ValueError(
                 f"{type(self.model).__name__} was saved with {len(self.saved)} normalisation "

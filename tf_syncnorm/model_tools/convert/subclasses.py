@@ -71,7 +71,7 @@ class ConvertedSubclass(derived.Mixin):
 
 
 class _Beneath(BatchNormalization):
-    """Our layer as the user's class sees it, through `super()`: with the stock layer's interface."""
+    """Our layer as the user's class sees it through `super()`, with the stock interface."""
 
     # This `call` takes no `shortcut`. A subclass that came to rely on one could never be converted
     # back to the stock layer.
@@ -106,7 +106,7 @@ def check(layer: Layer) -> None:
 
 
 def _check_names(layer: Layer) -> None:
-    """Refuses a subclass that overrides the stock statistics, or uses a name that our layer does."""
+    """Refuses a subclass that overrides the stock statistics, or uses one of our layer's names."""
     kind, own = derived.original_class(layer), own_names(layer)
     if not issubclass(kind, compat.STOCK_BATCH_NORMS):
         raise _refusal(layer, "is TensorFlow 1's layer, which freezes in another way")
@@ -186,7 +186,7 @@ def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:
 
 
 def _pools_samples(op: tf.Operation) -> bool:
-    """Whether `op` reduces over the batch: an input has a part for each sample, and no output has."""
+    """Whether `op` reduces over the batch: an input has a part for each sample, but no output."""
     if op.type.startswith("FusedBatchNorm"):
         return bool(op.get_attr("is_training")) and op.inputs[0].shape[0] != 1
     taken, given = (

@@ -215,7 +215,7 @@ class _Lenient(Recalibration):
         ]
 
     def _finite(self, index: int, moments: Any) -> np.ndarray:
-        """`moments`, with a count of 0 in each channel that is not finite, so that it adds nothing."""
+        """`moments`, with zeros for each channel that is not finite, so that it adds nothing."""
         rows = np.reshape(moments, (4, -1))
         finite = np.isfinite(rows).all(0)
         self._left_out[index] += not finite.all()
