@@ -1,13 +1,7 @@
 """Each private part of TensorFlow that the layers lean on still says what we take it to say."""
 
 import functools
-import gc
-import itertools
 import re
-import sys
-import threading
-import time
-import weakref
 
 import numpy as np
 import pytest
@@ -16,9 +10,6 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests.support.helpers import KERAS_3, keras
 from tf_syncnorm._compat import effects, gradients, placement, private, stack, tracing
-from tf_syncnorm.backends import private_captures, private_threads
-from tf_syncnorm.backends.strategy import padded, private_collectives
-from tf_syncnorm.backends.watchdog import private_waits
 from tools.launch import PYTHON, ROOT, run
 
 
@@ -156,13 +147,6 @@ def test_importing_loading_and_inference_need_no_private_part_of_tensorflow():
     run(PYTHON, "-c", WITHOUT_PRIVATE_PARTS, *{p for p in paths if p.startswith("tensorflow.")})
 
 
-def test_only_compat_imports_private_parts_and_none_at_the_top_of_a_file():
-    private_import = r"^%s(from|import) (tensorflow\.(python|core)|\w*keras\.src)"
-    for path in (ROOT / "tf_syncnorm").rglob("*.py"):
-        indent = "" if path.parent.name == "_compat" else " *"
-        assert not re.search(private_import % indent, path.read_text(), re.MULTILINE), path
-
-
 @pytest.mark.parametrize("how", ["eager", "tape_in_graph", "tape_around_graph"])
 def test_an_attached_gradient_replaces_the_ops_own(how):
     def square(x):
@@ -195,156 +179,6 @@ def test_the_device_of_a_new_op_is_known():
     assert not placement.handles_here([variable]) and not placement.has_remote_devices()
 
 
-def test_a_replica_knows_its_own_graph_and_hears_of_its_end(mirrored):
-    events = []
-
-    def replica():
-        private_threads.on_return(lambda: events.append(tf.distribute.in_cross_replica_context()))
-        inner = tf.function(lambda: events.append(private_threads.can_meet()))
-        events.append(private_threads.can_meet())
-        inner.get_concrete_function()
-
-    tf.function(lambda: mirrored(2).run(replica), autograph=False).get_concrete_function()
-    assert events == [True, False, False] * 2 and not private_threads.can_meet()
-
-
-def test_a_replica_that_is_left_waiting_knows_it(mirrored):
-    answers = []
-
-    def replica():
-        context = tf.distribute.get_replica_context()
-        try:
-            if tf.get_static_value(context.replica_id_in_sync_group) == 0:
-                context.merge_call(lambda _: None)
-        except Exception as error:
-            answers.append(private_threads.left_waiting(error))
-            raise
-
-    with pytest.raises(RuntimeError):
-        mirrored(2).run(replica)
-    assert answers == [True]
-
-
-@pytest.mark.parametrize("way", ["aside", "in_a_loop"])
-def test_the_launcher_beneath_a_strategy_adds_with_no_merge_call(mirrored, way):
-    def replica():
-        context = tf.distribute.get_replica_context()
-        own = tf.cast([context.replica_id_in_sync_group], tf.float32)
-        if way == "aside":
-            return private_collectives.all_sum_aside(context, own)
-
-        def turn(x):
-            return [padded.InnerSum(context).all_reduce_for(x, 0)(x)]
-
-        return tf.while_loop(lambda _: True, turn, [own], maximum_iterations=1)[0]
-
-    totals = tf.function(lambda: mirrored(4).run(replica), autograph=False)()
-    assert [float(total[0]) for total in totals.values] == [6] * 4
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_run_of_keys_holds_those_that_tensorflow_would_draw(mirrored, nested):
-    context = mirrored(4).run(tf.distribute.get_replica_context).values[0]
-
-    def draw():
-        run = private_collectives.KeyRun(context)
-        keys, unbroken = [run.take() for _ in range(3)], run.is_unbroken
-        keys.append(private_collectives.next_key(context))
-        assert unbroken and not run.is_unbroken
-        return keys
-
-    traced = inner = tf.function(draw, autograph=False)
-    if nested:
-        traced = tf.function(lambda: inner(), autograph=False)
-    keys = [int(key) for _ in range(2) for key in traced()]
-    assert keys == list(range(keys[0], keys[0] + 8))
-
-
-def test_eager_replicas_add_under_a_key_of_ours(mirrored):
-    def replica(key):
-        context = tf.distribute.get_replica_context()
-        own = tf.cast([context.replica_id_in_sync_group], tf.float32)
-        drawn = int(private_collectives.next_key(context))
-        total = private_collectives.all_sum_eagerly(context, own, key)
-        return float(total[0]), int(private_collectives.next_key(context)) - drawn
-
-    for _ in range(2):
-        assert (
-            mirrored(4).experimental_local_results(mirrored(4).run(replica, (-2,))) == ((6, 1),) * 4
-        )
-
-
-def test_a_function_takes_a_value_anew_at_each_call_even_in_a_loop():
-    values, counts = itertools.count(1), []
-
-    def turn(_):
-        counts.append(private_captures.drawn_so_far())
-        value = private_captures.at_call(lambda: tf.constant(next(values)), tf.int32)
-        counts.append(private_captures.drawn_so_far())
-        return [value]
-
-    run = tf.function(lambda: tf.while_loop(lambda x: x == 0, turn, [0])[0], autograph=False)
-    first = int(run())
-    assert (int(run()) > first > 0) and counts == [0, 1]
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function])
-def test_a_thread_that_waits_in_a_collective_is_seen(wrap):
-    def member(index):
-        with tf.device(f"CPU:{index}"):
-            keys = {"group_size": 2, "group_key": 4711, "instance_key": 1, "ordering_token": []}
-            tf.raw_ops.CollectiveReduceV2(input=[1.0], merge_op="Add", final_op="Id", **keys)
-
-    def stays():
-        before = set(private_waits.running_calls())
-        time.sleep(0.2)
-        return bool(before & set(private_waits.running_calls()))
-
-    assert not stays()
-    (thread := threading.Thread(target=wrap(lambda: member(1)), daemon=True)).start()
-    seen = any(stays() for _ in range(100))
-    member(0), thread.join()
-    assert seen and callable(private.eager_context().abort_collective_ops)
-
-
-def test_calls_that_were_seen_differ_and_keep_nothing_of_their_callers_alive():
-    seen, inside, leave = [], threading.Semaphore(0), threading.Semaphore(0)
-
-    def block():
-        inside.release()
-        return leave.acquire(timeout=30)
-
-    step = tf.function(lambda: tf.numpy_function(block, [], tf.bool))
-
-    def caller(model):
-        step()
-
-    for _ in range(5):
-        alive = weakref.ref(model := np.ones(1))
-        (thread := threading.Thread(target=caller, args=(model,))).start()
-        del model
-        assert inside.acquire(timeout=30)
-        seen += private_waits.running_calls()
-        leave.release(), thread.join()
-        gc.collect()
-        assert alive() is None
-    assert len(set(seen)) == 5
-
-
-@pytest.mark.parametrize("collecting", [True, False])
-def test_no_garbage_is_collected_while_the_threads_are_listed(collecting, monkeypatch):
-    """Python 3.11 would hang for good if the garbage held a `threading.local`."""
-    during, frames = [], sys._current_frames
-    monkeypatch.setattr(sys, "_current_frames", lambda: during.append(gc.isenabled()) or frames())
-    try:
-        if not collecting:
-            gc.disable()
-        private_waits.running_calls()
-        assert during and not any(during) and gc.isenabled() == collecting
-    finally:
-        gc.enable()
-
-
 def test_an_op_that_must_run_does_so_in_the_backward_graph_of_a_tape():
     def backward(_, dys):
         effects.must_run(tf.raw_ops.Assert(condition=dys[0] < 0, data=["It ran."]))
@@ -355,3 +189,9 @@ def test_an_op_that_must_run_does_so_in_the_backward_graph_of_a_tape():
         (y,) = tf.function(lambda x: gradients.attach(lambda: [x], [x], backward))(x)
     with pytest.raises(tf.errors.InvalidArgumentError, match="It ran"):
         tape.gradient(y, x)
+
+
+def test_no_module_imports_a_private_part_but_through_the_table_of_paths():
+    private_import = r"^ *(from|import) (tensorflow\.(python|core)|\w*keras\.src)"
+    for path in (ROOT / "tf_syncnorm").rglob("*.py"):
+        assert not re.search(private_import, path.read_text(), re.MULTILINE), path

@@ -94,13 +94,10 @@ def test_an_exported_graph_keeps_a_fixed_training_flag(tmp_path):
     np.testing.assert_allclose(y, [[-1], [1]], atol=1e-3)
 
 
-def test_a_private_function_that_has_moved_does_not_stop_the_import(monkeypatch):
-    private_tfmot.load_ours_inside(f"{keras.layers.Wrapper.__module__}_moved", "Wrapper")
-    private_tfmot.load_ours_inside(keras.layers.Wrapper.__module__, "Moved")
+def test_the_toolkit_is_refused_if_the_function_that_we_patch_has_moved(monkeypatch):
     monkeypatch.setattr(private_tfmot, "_TRANSFORMER", "moved.model_transformer")
-    monkeypatch.setattr(private_tfmot, "_CORE", "moved")
-    private_tfmot._introduce(kind := type("Norm", (), {}), tfmot=mock.Mock())
-    assert kind().get_prunable_weights() == []
+    with pytest.raises(ImportError, match="moved.model_transformer.*has moved"):
+        private_tfmot._introduce(type("Norm", (), {}), tfmot=mock.Mock())
 
 
 def test_without_the_toolkit_inference_needs_no_private_context(monkeypatch):

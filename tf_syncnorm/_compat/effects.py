@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private
+from tf_syncnorm._compat import names, private
 
 
 def forbid_saving(reason: str) -> None:
@@ -29,6 +29,7 @@ def unrecorded() -> Any:
     return private.stop_recording()
 
 
+@names.in_tensorflow("framework.auto_control_deps", "_add_control_dependencies")
 def must_run(*ops: Any) -> None:
     """The backward graph of a tape around a function runs only the ops that its results need."""
     graph = tf.compat.v1.get_default_graph()

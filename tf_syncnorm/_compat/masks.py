@@ -6,16 +6,21 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm._compat import names
 from tf_syncnorm._compat.models import call_context
 from tf_syncnorm._compat.versions import KERAS_3, KERAS_VERSION
 
 _CAST_DROPS_MASK = KERAS_3 and KERAS_VERSION < [3, 16]
 
 
+@names.in_keras_3("backend.common.masking", "_keras_mask")
+@names.in_keras_2("engine.base_layer", "_keras_mask")
 def attached_mask(x: Any) -> Any:
     return getattr(x, "_keras_mask", None)
 
 
+@names.in_keras_3("backend.common.masking", "_keras_mask")
+@names.in_keras_2("engine.base_layer", "_keras_mask")
 def with_mask(x: Any, mask: Any) -> Any:
     if mask is not None:
         x._keras_mask = mask

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
-from tf_syncnorm._compat.weights import tf_variable
+from tf_syncnorm._compat import KERAS_3, keras, names
+from tf_syncnorm._compat.weights import owner_of
 
 Layer: TypeAlias = tf.keras.layers.Layer
 _STOCK = keras.layers.BatchNormalization
@@ -39,6 +39,8 @@ def build(layer: Layer, shape: Any) -> None:
         keras.layers.Layer.build(layer, shape)
 
 
+@names.in_keras_3("layers.layer", "_trainable")
+@names.in_keras_2("engine.base_layer", "_trainable")
 def set_own_trainable(layer: Layer, value: bool) -> None:
     """The public setter would overwrite the flags of the layers inside."""
     layer._trainable = value
@@ -46,7 +48,7 @@ def set_own_trainable(layer: Layer, value: bool) -> None:
 
 def strategy_of(model: Layer) -> tf.distribute.Strategy:
     """The strategy that holds the model's weights, or else the current one."""
-    owners = (getattr(tf_variable(w), "distribute_strategy", None) for w in model.weights)
+    owners = map(owner_of, model.weights)
     return next(filter(None, owners), tf.distribute.get_strategy())
 
 
@@ -61,6 +63,8 @@ def built_shape(layer: Layer) -> tf.TensorShape:
     return tf.TensorShape([spec.axes.get(axis) for axis in range(spec.ndim)])
 
 
+@names.in_keras_3("ops.function", "_nodes_by_depth")
+@names.in_keras_2("engine.functional", "_nodes_by_depth")
 def _graph(model: Layer) -> Any:
     inner = model._functional if KERAS_3 and isinstance(model, keras.Sequential) else model
     return inner if getattr(inner, "_nodes_by_depth", None) else None

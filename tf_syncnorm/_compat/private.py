@@ -32,6 +32,8 @@ PATHS = {
     "remove_op_callback": f"{_TF}.framework.op_callbacks:remove_op_callback",
     "op_definition": f"{_TF}.framework.op_def_registry:get",
     "get_gradient_function": f"{_TF}.framework.ops:get_gradient_function",
+    "smart_constant_value": f"{_TF}.framework.smart_cond:smart_constant_value",
+    "get_func_graph": f"{_TF}.ops.control_flow_util_v2:get_func_graph",
     "LoopGradientGraph": f"{_TF}.ops.while_v2:_WhileBodyGradFuncGraph",
     "pfor_converter_registry": f"{_TF}.ops.parallel_for.pfor:_pfor_converter_registry",
     "wrap_stacked": f"{_TF}.ops.parallel_for.pfor:wrap",
@@ -46,6 +48,13 @@ PATHS = {
 class Moved(ImportError):
     """A private part of TensorFlow or Keras is not where it was."""
 
+    @classmethod
+    def of(cls, part: str) -> "Moved":
+        return cls(
+            f"tf_syncnorm needs `{part}`, which has moved. Upgrade tf_syncnorm, or install an "
+            "older TensorFlow or Keras."
+        )
+
 
 def __getattr__(name: str) -> Any:
     if name not in PATHS:
@@ -53,7 +62,4 @@ def __getattr__(name: str) -> Any:
     try:
         return globals().setdefault(name, pkgutil.resolve_name(PATHS[name]))
     except (ImportError, AttributeError) as error:
-        raise Moved(
-            f"To train, tf_syncnorm needs `{PATHS[name]}`, which has moved. Upgrade tf_syncnorm, "
-            "or install an older TensorFlow or Keras."
-        ) from error
+        raise Moved.of(PATHS[name]) from error

@@ -1,5 +1,7 @@
 """The places where Keras's saving and loading offer no hook."""
 
+import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -7,19 +9,21 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from tf_syncnorm._compat import KERAS_3, keras
-from tf_syncnorm._compat.patches import patch
+from tf_syncnorm._compat import KERAS_3, keras, names, patches
+from tf_syncnorm._compat.private import Moved
 from tf_syncnorm._compat.stack import called_from
+from tf_syncnorm._compat.versions import KERAS_SOURCE
 
-# Takes the model, and whether the file is an `.h5` one.
+# Takes the model, and whether the file is an `.h5` one. It raises if the file would be wrong.
 Check = Callable[[Any, bool], None]
-_SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
 
 
-def before_older_formats(check: Check) -> Check:
-    """Runs `check` before Keras writes an `.h5` file or a Keras 2 SavedModel.
+@functools.cache
+def before_older_formats(check: Check) -> None:
+    """From now on, runs `check` before Keras writes an `.h5` file or a Keras 2 SavedModel.
 
-    Keras empties the file before it asks for a config, so an error there would lose the old one.
+    A layer could refuse in its `get_config`. But Keras empties the file before it asks for any
+    config, so that error would cost the user the older file of the same name.
     """
 
     def checked(save: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -30,66 +34,88 @@ def before_older_formats(check: Check) -> Check:
         return save(*args, **kwargs)
 
     if KERAS_3:
-        patch(f"{_SOURCE}.legacy.saving.legacy_h5_format", "save_model_to_hdf5", checked)
+        module, name = "legacy.saving.legacy_h5_format", "save_model_to_hdf5"
     else:
-        patch(f"{_SOURCE}.saving.legacy.save", "save_model", checked)
-    return check
+        module, name = "saving.legacy.save", "save_model"
+    patches.wrap(f"{KERAS_SOURCE}.{module}", name, checked)
 
 
 def _find_ours(find_class: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """In an `.h5` file, Keras 2 names a layer inside a wrapper or a nested model by its bare class
-    name, and looks only that up. For ours it would find Keras's own class."""
+    """Makes Keras 2 load our class, and not its own class of the same name.
+
+    In an `.h5` file, the config of a layer inside a wrapper or a nested model has the bare class
+    name, with the registered name beside it. Keras 2 looks up only the bare one.
+    """
     config, *rest = args or [kwargs.pop("config")]
-    return find_class(_by_registered_name(config), *rest, **kwargs)
-
-
-def _by_registered_name(config: Any) -> Any:
     if isinstance(config, dict) and (name := config.get("registered_name")):
         ancestors = getattr(keras.utils.get_registered_object(name), "__mro__", ())
         if any(kind.__module__.startswith("tf_syncnorm.") for kind in ancestors):
-            return {**config, "class_name": name}
-    return config
+            config = {**config, "class_name": name}
+    return find_class(config, *rest, **kwargs)
 
 
 class KeepsFrozenLayers:
-    """Keras 2 repeats `trainable = True` as it loads a SavedModel, which thaws the inner layers."""
+    """A base for the layers that may hold a frozen layer while they are trainable themselves.
+
+    As Keras 2 loads a SavedModel, it assigns `trainable` to each layer that it has just made from
+    its config. The setter hands that value on to the inner layers, which thaws them. So we skip
+    that one assignment if it changes nothing.
+    """
 
     if not KERAS_3:
 
         def __setattr__(self, name: str, value: Any) -> None:
-            same = name == "trainable" and value == vars(self).get("_trainable")
-            if not (same and called_from("_revive_layer_or_model_from_config")):
+            if not (name == "trainable" and _is_repeated_by_loader(self, value)):
                 super().__setattr__(name, value)
 
 
+@names.in_keras_2("engine.base_layer", "_trainable")
+@names.in_keras_2("saving.legacy.saved_model.load", "_revive_layer_or_model_from_config")
+def _is_repeated_by_loader(layer: Any, trainable: Any) -> bool:
+    same = trainable == vars(layer).get("_trainable")
+    return same and called_from("_revive_layer_or_model_from_config")
+
+
+@names.in_keras_2("engine.node", "_preserve_input_structure_in_config")
 def keep_lists_of_one(layer: Any) -> None:
     """Keras 2 would call a loaded or cloned `layer` on `x`, where the model called it on `[x]`."""
     layer._preserve_input_structure_in_config = True
 
 
 def layers(model: Any) -> list[Any]:
+    """`model` and all layers inside it. Keras 2 also saves objects that are no layers."""
     return list(model._flatten_layers()) if isinstance(model, keras.layers.Layer) else []
 
 
+@names.in_keras_3("models.cloning", "model")
+@names.in_keras_2("models.cloning", "model")
 def being_copied() -> set[Any]:
     """The models that Keras is cloning or writing in this thread. It does not tell their layers."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    in_keras = (f for f in frames if f.f_globals.get("__name__", "").startswith(_SOURCE))
+    in_keras = (f for f in frames if f.f_globals.get("__name__", "").startswith(KERAS_SOURCE))
     held = (frame.f_locals.get(name) for frame in in_keras for name in ("self", "model"))
     return {model for model in held if isinstance(model, keras.Model)}
 
 
-if not KERAS_3:
-    patch(
-        f"{_SOURCE}.saving.legacy.serialization",
-        "class_and_config_for_serialized_keras_object",
-        _find_ours,
-    )
-
-
+@names.in_keras_3("saving.serialization_lib", "shared_objects/id_to_obj_map")
+@names.in_keras_2("saving.serialization_lib", "SHARED_OBJECTS", "enabled")
 def in_keras_file() -> bool:
-    """Whether this thread is writing or reading the config of a `.keras` file or of a pickle."""
+    """Whether this thread is writing or reading the config of a `.keras` file or of a pickle.
+
+    Only then does Keras keep a table of the objects that it has met, to mark the shared ones.
+    """
     engine: Any = inspect.getmodule(keras.layers.Layer)
     if KERAS_3:
         return engine.global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
     return bool(getattr(engine.serialization_lib.SHARED_OBJECTS, "enabled", False))
+
+
+# No code of ours runs before Keras 2 looks a class up, so this patch cannot wait for its feature.
+# If it cannot be made, such a file still fails loudly: Keras's class rejects our arguments.
+if not KERAS_3:
+    with contextlib.suppress(Moved):
+        patches.wrap(
+            f"{KERAS_SOURCE}.saving.legacy.serialization",
+            "class_and_config_for_serialized_keras_object",
+            _find_ours,
+        )

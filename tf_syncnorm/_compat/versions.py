@@ -53,4 +53,6 @@ if KERAS_3:
         )
 
 
+# Where the private modules lie: Keras 2 is `keras` up to 2.15, and `tf_keras` from then on.
+KERAS_SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
 KERAS_VERSION = [int(n) for n in keras.version().split(".")[:2]] if KERAS_3 else [2]

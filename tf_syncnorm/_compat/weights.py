@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private
+from tf_syncnorm._compat import names, private
 from tf_syncnorm._compat.versions import KERAS_3, keras
 
 
@@ -18,12 +18,19 @@ def plain_variable(value: Any) -> Any:
     return tf_variable(value) if KERAS_3 and isinstance(value, keras.Variable) else value
 
 
+@names.in_tensorflow("distribute.values", "values")
 def copies(weight: Any) -> tuple[tf.Variable, ...]:
     """This process's copies of a weight. Reading or writing them runs no collective."""
     variable = plain_variable(weight)
     if not isinstance(variable, tf.Variable):
         return ()
     return tuple(getattr(variable, "values", (variable,)))
+
+
+@names.in_tensorflow("distribute.values", "distribute_strategy")
+def owner_of(weight: Any) -> tf.distribute.Strategy | None:
+    """The strategy that keeps copies of a weight, or None if it is a plain variable."""
+    return getattr(plain_variable(weight), "distribute_strategy", None)
 
 
 def stateless() -> bool:

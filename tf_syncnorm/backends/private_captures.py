@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm._compat import names
+
 
 def at_call(scalar: Callable[[], tf.Tensor], dtype: tf.DType, shared_by: Any = None) -> tf.Tensor:
     """What `scalar()` gives at each call of the outermost function: once for each `shared_by`."""
@@ -12,6 +14,7 @@ def at_call(scalar: Callable[[], tf.Tensor], dtype: tf.DType, shared_by: Any = N
         return graph.capture_call_time_value(scalar, tf.TensorSpec([], dtype), shared_by)
 
 
+@names.in_tensorflow("eager.polymorphic_function.concrete_function", "__backward_")
 def can_take_at_call() -> bool:
     """A tape would hand the gradient of a function the wrong arguments if it took such a value."""
     return not _function_graph().name.startswith("__backward_")

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import placement, private
+from tf_syncnorm._compat import names, placement, private
 
 T = TypeVar("T")
 
@@ -52,6 +52,7 @@ def out_of_program_order() -> Iterator[None]:
                 manager.run_independently(op)
 
 
+@names.in_tensorflow("framework.ops", "_gradient_function")
 def ordered(make: Callable[[], T]) -> T:
     """`make()`, whose ops take their turns, as do all that later call them or their gradients."""
     _watch_all_functions()

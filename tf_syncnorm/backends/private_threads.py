@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private
+from tf_syncnorm._compat import names, private
 
 
 def can_meet() -> bool:
@@ -19,11 +19,13 @@ def can_meet() -> bool:
     )
 
 
+@names.in_tensorflow("distribute.mirrored_run", "defining a new graph")
 def in_another_graph(error: Exception) -> bool:
     """Whether `merge_call` raised because the caller is not in the replica's own graph."""
     return "defining a new graph" in str(error)
 
 
+@names.in_tensorflow("distribute.mirrored_run", "made a different number of")
 def left_waiting(error: Exception) -> bool:
     """Whether `merge_call` raised because the others ended, with no error of their own."""
     thread: Any = threading.current_thread()
@@ -31,6 +33,7 @@ def left_waiting(error: Exception) -> bool:
     return stopped and "made a different number of" in str(thread.coord._exc_info_to_raise)
 
 
+@names.in_tensorflow("distribute.mirrored_run", "done")
 def on_return(callback: Callable[[], None]) -> None:
     """Runs `callback` in this replica's context once its function has returned.
 

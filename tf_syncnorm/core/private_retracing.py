@@ -6,20 +6,17 @@ function keeps its one trace: a new one would cost time, and run the user's Pyth
 """
 
 import dataclasses
-import functools
 import itertools
 from typing import Any
 
 import tensorflow as tf
-import wrapt
 
-from tf_syncnorm._compat import tracing
+from tf_syncnorm._compat import patches, tracing
 
 
-@functools.cache
 def trace_anew_for_xla() -> None:
     """It holds for the whole process from now on."""
-    wrapt.wrap_function_wrapper(
+    patches.wrap(
         "tensorflow.python.eager.polymorphic_function.tracing_compilation",
         "_maybe_define_function",
         _without_native_ops,

@@ -182,6 +182,7 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
             setattr(self, name, value)
         self._identity = Identity(self.name)
         backends.ranks.watch_early()
+        private_tfmot.introduce(BatchNormalization)
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group
@@ -334,9 +335,6 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
         for call in calls:
             _check_training(call)
         return modes.train(calls)
-
-
-private_tfmot.introduce(BatchNormalization)
 
 
 def _check_training(call: LayerCall) -> None:

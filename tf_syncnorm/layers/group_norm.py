@@ -127,6 +127,7 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
         )
         self.channels_per_group = channels_per_group
         self._set_activation(activation)
+        private_tfmot.introduce(GroupNormalization)
 
     def build(self, input_shape: Any) -> None:
         (axis,) = channel_axes(self.axis, input_shape)
@@ -245,9 +246,6 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
         norm = norm._replace(shortcuts=shortcuts, activation=activation)
         (found,) = passes.run([norm], passes.ReplicaSet())
         return restore(epilogue.after_kernels(self, found.ys[0]))
-
-
-private_tfmot.introduce(GroupNormalization)
 
 
 def _is_flag(value: Any) -> bool:

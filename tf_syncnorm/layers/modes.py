@@ -21,16 +21,15 @@ def by_flag(training: Any, train: Callable[[], Any], infer: Callable[[], Any]) -
     Keras sometimes calls a layer only to learn its output's shape. Such a call always infers,
     because the other replicas would not be there to answer a collective.
     """
-    if training is None or building():
+    known = False if training is None else tf.get_static_value(training)
+    if (known is not None and not known) or building():
         return infer()
-    known = tf.get_static_value(training)
-    if known is None:
-        return tf.cond(tf.cast(training, tf.bool), train, infer)
-    return train() if known else infer()
+    return tf.cond(tf.cast(training, tf.bool), train, infer) if known is None else train()
 
 
 def train(calls: Sequence[LayerCall]) -> list[Any]:
     """The training outputs of one layer, or of several that share a message and use no `renorm`."""
+    tracing.require_answers()
     shards, first = [Shard(*call) for call in calls], calls[0].layer
     replicas, repeated = _replicas(shards), stack.recomputing()
     if getattr(first, "renorm", False):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_syncnorm._compat.weights import stateless, tf_variable
+from tf_syncnorm._compat.weights import owner_of, stateless, tf_variable
 from tf_syncnorm.backends.local_groups import WorkerGroup
 from tf_syncnorm.core import passes
 from tf_syncnorm.core.passes import ReplicaSet, Result
@@ -74,7 +74,7 @@ def _is_plainly_assigned(variable: tf.Variable) -> bool:
     """
     if variable.dtype != tf.float32:
         return False
-    if (owner := getattr(variable, "distribute_strategy", None)) is None:
+    if (owner := owner_of(variable)) is None:
         return True
     replica = tf.distribute.get_replica_context()
     return getattr(replica, "strategy", None) is owner and (

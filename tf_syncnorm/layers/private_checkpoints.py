@@ -1,26 +1,28 @@
 """A `tf.train.Checkpoint` restores a variable only from its own dtype, and offers no hook."""
 
-import functools
+import contextlib
 from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import keras, patches
+from tf_syncnorm._compat import keras, patches, private
 from tf_syncnorm._compat.stock import STATISTICS, TOO_NARROW
 from tf_syncnorm._compat.weights import copies
 
 
-@functools.cache
 def widen_statistics() -> None:
     """From now on, float32 moving statistics are also restored from 16 bits, which loses nothing.
 
     Keras 3's 16-bit batch norm saves them so, and ours do in the files of release 0.2.0.
     """
-    patches.patch(
-        "tensorflow.python.checkpoint.restore",
-        "CheckpointPosition.gather_ops_or_named_saveables",
-        _restore,
-    )
+    # Most programs restore no such checkpoint, so a patch that cannot be made must not stop them.
+    # One that does gets TensorFlow's own error about the dtype.
+    with contextlib.suppress(private.Moved):
+        patches.wrap(
+            "tensorflow.python.checkpoint.restore",
+            "CheckpointPosition.gather_ops_or_named_saveables",
+            _restore,
+        )
 
 
 def _restore(usual: Any, position: Any, args: Any, kwargs: Any) -> Any:

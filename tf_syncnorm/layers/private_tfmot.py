@@ -8,22 +8,14 @@ import wrapt
 
 from tf_syncnorm._compat import KERAS_3, keras, patches
 from tf_syncnorm._compat.models import call_context
-from tf_syncnorm._compat.patches import patch
-from tf_syncnorm._compat.saving import _by_registered_name
 
 _PACKAGE = "tensorflow_model_optimization"
-_CORE = f"{_PACKAGE}.python.core"
-_TRANSFORMER = f"{_CORE}.quantization.keras.graph_transformations.model_transformer"
-_WRAPPERS = {
-    "quantization.keras.quantize_annotate": "QuantizeAnnotate",
-    "quantization.keras.quantize_wrapper": "QuantizeWrapper",
-    "sparsity.keras.pruning_wrapper": "PruneLowMagnitude",
-    "clustering.keras.cluster_wrapper": "ClusterWeights",
-}
+_TRANSFORMER = f"{_PACKAGE}.python.core.quantization.keras.graph_transformations.model_transformer"
 # What `introduce` adds to a class. A user's subclass may have its own.
 METHODS = {"get_prunable_weights", "get_clusterable_weights"}
 
 
+@functools.cache
 def introduce(kind: type) -> None:
     """Makes the toolkit take layers of this class, whether it is imported before or after."""
     if not KERAS_3:
@@ -58,19 +50,4 @@ def _introduce(kind: Any, tfmot: Any) -> None:
         setattr(kind, method, lambda _: [])
     tfmot.clustering.keras.ClusterableLayer.register(kind)
     # Quantisation looks for the stock class name in a config, and ours names the package too.
-    patches.patch(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)
-    # Inside a wrapper, Keras reads only the bare class name from an `.h5` file.
-    for module, wrapper in _WRAPPERS.items():
-        load_ours_inside(f"{_CORE}.{module}", wrapper)
-
-
-def load_ours_inside(module: str, wrapper: str) -> None:
-    """Keras 2's wrappers find their layer by its bare class name, which for ours is Keras's."""
-
-    def load(from_config: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        config, *rest = args or [kwargs.pop("config")]
-        if "layer" in config:
-            config = {**config, "layer": _by_registered_name(config["layer"])}
-        return from_config(config, *rest, **kwargs)
-
-    patch(module, f"{wrapper}.from_config", load)
+    patches.wrap(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)

@@ -9,6 +9,7 @@ if both models held one layer.
 import weakref
 from typing import Any
 
+from tf_syncnorm._compat import names
 from tf_syncnorm._compat.models import Layer
 
 # The attributes that tied layers keep equal.
@@ -21,6 +22,8 @@ _SETTINGS = {
 _families: "weakref.WeakKeyDictionary[Layer, weakref.WeakSet[Layer]]" = weakref.WeakKeyDictionary()
 
 
+@names.in_keras_3("layers.layer", "_trainable")
+@names.in_keras_2("engine.base_layer", "_trainable")
 def tie(layer: Layer, new: Layer) -> None:
     """Ties `new` to `layer`, and to all that are tied to `layer` already."""
     _families[new] = _families.setdefault(layer, weakref.WeakSet([layer]))

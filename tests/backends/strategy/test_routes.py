@@ -85,7 +85,9 @@ def test_the_keys_of_a_step_that_failed_serve_again(mirrored, as_on_gpus):
             steps.run(tf.constant(np.nan))
 
 
-def test_it_trains_through_all_reduce_if_the_launcher_has_moved(mirrored, as_on_gpus, monkeypatch):
+def test_it_trains_through_all_reduce_if_the_strategy_has_no_launcher(
+    mirrored, as_on_gpus, monkeypatch
+):
     def moved(context):
         raise AttributeError("_launchers")
 

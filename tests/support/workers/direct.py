@@ -248,7 +248,7 @@ def ranks_join_in_any_order_and_come_back(world, wrap):
 
 
 def a_part_of_horovod_that_has_moved_is_named(world):
-    hooks = ranks.ranks_private.watch.__wrapped__
+    hooks = ranks.private_horovod.watch.__wrapped__
     with (
         mock.patch.object(sys.modules["horovod.tensorflow.mpi_ops"], "_basics", None),
         pytest.raises(ImportError, match="has moved.*TF_SYNCNORM_DIRECT=0"),

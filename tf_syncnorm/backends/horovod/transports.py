@@ -43,7 +43,7 @@ class Ranks:
         # `hvd.elastic.run` recovers only from an error that says "HorovodAllreduce". Any
         # other it swallows, and training ends as if it were complete.
         name = f"HorovodAllreduce_syncnorm_{message.dtype.name}_{self.caller.width}_{phase.order}"
-        nested = getattr(getattr(self.graph, "outer_graph", None), "building_function", False)
+        nested = self.graph.building_function and self.graph.outer_graph.building_function
         if nested and tf.compat.v1.get_default_graph() is not self.graph:
             # The backward graphs of several nested functions may run at the same time.
             name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import tracing
+from tf_syncnorm._compat import tracing, weights
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.strategy import devices
 from tf_syncnorm.backends.strategy.collective import Collective
@@ -46,7 +46,7 @@ def check_variable(variable: tf.Variable, name: str) -> None:
                 "inside `with strategy.scope():`."
             )
         return
-    owner = getattr(variable, "distribute_strategy", None)
+    owner = weights.owner_of(variable)
     if owner is None or owner.num_replicas_in_sync == 1:
         return
     # An eager call in one process sees the whole batch. A worker sees only its own part,

@@ -7,13 +7,21 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import effects, private
+from tf_syncnorm._compat import effects, names, private
 from tf_syncnorm.backends import private_ordering
 from tf_syncnorm.backends.private_captures import at_call, drawn_so_far
 
 Key: TypeAlias = int | tf.Tensor
 
 
+@names.in_tensorflow("distribute.cross_device_ops", "_launchers")
+@names.in_tensorflow("distribute.cross_device_utils", "_collective_keys", "_group_key", "_device")
+@names.in_tensorflow(
+    "distribute.cross_device_utils", "_next_instance_key", "_get_ordering_token", "all_reduce"
+)
+@names.in_tensorflow("distribute.cross_device_utils", "get_instance_key")
+@names.in_tensorflow("distribute.mirrored_strategy", "_cross_device_ops", "_collective_ops")
+@names.in_tensorflow("distribute.distribute_lib", "_replica_id")
 def available(context: Any) -> bool:
     """Whether the strategy reduces through collective ops, and their launcher is where it was."""
     try:
@@ -123,6 +131,7 @@ def for_gradients(key: tf.Tensor, *resources: tf.Tensor) -> list[tf.Tensor]:
     return [tf.identity(key), *map(tf.compat.v1.get_default_graph().capture, resources)]
 
 
+@names.in_tensorflow("eager.polymorphic_function.attributes", "_noinline")
 def apart(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     """`function`, outside the frame of any loop that calls it.
 

@@ -39,6 +39,9 @@ logger = logging.getLogger("tf_syncnorm")
 class Watchdog:
     def __init__(self) -> None:
         self._timeout = _timeout()
+        # An error in the background thread would end only that thread, and with it the timeout.
+        # So if TensorFlow has renamed what the thread looks for, this call fails the user's step.
+        running_calls()
         self._slots: dict[str, int] = {}
         self._texts: dict[int, str] = {}
         self._told: set[int] = set()

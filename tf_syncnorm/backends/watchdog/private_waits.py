@@ -1,13 +1,12 @@
 """Finds the threads that wait inside TensorFlow, and ends their wait."""
 
-import sys
 import traceback
 from collections.abc import Hashable
 from types import FrameType
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private, stack
+from tf_syncnorm._compat import names, private, stack
 
 # Functions of TensorFlow. The last two are the eager `tf.numpy_function` and `tf.py_function`.
 _BLOCKING = (
@@ -16,15 +15,20 @@ _BLOCKING = (
 )
 
 
+@names.in_tensorflow("eager.execute", "quick_execute")
+@names.in_tensorflow("eager.executor", "wait")
+@names.in_tensorflow("framework.ops", "_numpy")
+@names.in_tensorflow("ops.gen_collective_ops", "collective_reduce_v2")
+@names.in_tensorflow("ops.script_ops", "py_func_common", "eager_py_func")
+@names.in_tensorflow("eager.context", "abort_collective_ops")
 def running_calls() -> list[Hashable]:
     """The blocking calls that threads are in. Each stays equal while it lasts."""
     # A frame would keep its callers' models alive, and its id is soon reused. So it gets a mark.
-    with stack.reading_threads():
-        return [
-            (frame.f_locals.setdefault("__tf_syncnorm_call__", object()), frame.f_lasti)
-            for frame in map(_blocking_call, sys._current_frames().values())
-            if frame is not None
-        ]
+    return [
+        (frame.f_locals.setdefault("__tf_syncnorm_call__", object()), frame.f_lasti)
+        for frame in map(_blocking_call, stack.top_frames())
+        if frame is not None
+    ]
 
 
 def _blocking_call(top: FrameType) -> FrameType | None:

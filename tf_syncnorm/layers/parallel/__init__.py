@@ -81,9 +81,15 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         self.layers = list(layers)
         self.supports_masking = True
         saving.keep_lists_of_one(self)
+        saving.before_older_formats(_check_whole)
         if not self.trainable:
             for layer in self.layers:
                 layer.trainable = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Keras 2 unpickles a layer without its constructor."""
+        saving.before_older_formats(_check_whole)
+        super().__setstate__(state)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = self._admit(inputs)
@@ -203,7 +209,6 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         return outputs
 
 
-@saving.before_older_formats
 def _check_whole(model: Layer, _: bool) -> None:
     """Refuses to write an `.h5` file or a SavedModel that would load one layer as two."""
     for layer in saving.layers(model):

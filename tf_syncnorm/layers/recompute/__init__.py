@@ -79,8 +79,7 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
                 "`block` must be a layer or a model: put several layers into a "
                 f"`keras.Sequential`. Received: block={block!r}"
             )
-        private_checkpoints.restore_through_wrappers()
-        private_sharing.clone_through_wrappers()
+        _patch_for_wrappers()
         # Keras's constructor reads the signature of `call`, which needs `self.block`. But Keras
         # cannot track a layer until that constructor has run. So the block is set once without
         # tracking, and again properly afterwards.
@@ -91,9 +90,14 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
         self.block, self.supports_masking = block, True
         # Keras 3 refuses positional arguments that are not tensors, unless a layer allows them. We
         # let them through, and the block applies its own rule.
-        self._allow_non_tensor_positional_args = True
+        private.allow_any_arguments(self)
         if not self.trainable:
             block.trainable = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Keras 2 unpickles a layer without its constructor."""
+        _patch_for_wrappers()
+        super().__setstate__(state)
 
     @property
     def weights(self) -> list[Any]:
@@ -156,6 +160,11 @@ class Recompute(Transparent, saving.KeepsFrozenLayers, keras.layers.Layer):
     def _around(self, block: Layer) -> "Recompute":
         """A layer with this one's settings, around another block."""
         return self._with_block(block, self.get_config())
+
+
+def _patch_for_wrappers() -> None:
+    private_checkpoints.restore_through_wrappers()
+    private_sharing.keep_shared_blocks_whole()
 
 
 @tf.autograph.experimental.do_not_convert

@@ -69,8 +69,7 @@ class GraphRecording:
             # gradient of the new output must pass through `y`.
             private.same_to_tapes(repeated, marked)
             marked = repeated
-        if (logits := getattr(y, "_keras_logits", None)) is not None:
-            marked._keras_logits = self._output(logits)
+        private.copy_logits(y, marked, self._output)
         return with_mask(marked, attached_mask(y))
 
     def _reached(self, output: object, dy: Any) -> None:

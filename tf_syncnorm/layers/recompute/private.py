@@ -11,11 +11,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private, stack
+from tf_syncnorm._compat import names, private, stack
 
 Attributes = dict[str, Any]
 Note = Callable[[str, Sequence[Any], Attributes, Sequence[Any]], None]
-_BUILDS_GRADIENT = "_build_functions_for_outputs"
 
 
 _thread = threading.local()
@@ -68,6 +67,7 @@ def tape_id(tensor: tf.Tensor) -> int:
     return int(tensor._id)
 
 
+@names.in_tensorflow("framework.ops", "_id")
 def stand_in(tensor: tf.Tensor) -> Any:
     """What a tape takes for `tensor` as an op's input, even once the tensor has been freed."""
     return SimpleNamespace(_id=tensor._id, dtype=tensor.dtype)
@@ -153,15 +153,18 @@ def gradient_keeps_all() -> bool:
     return of_loop or not all(map(_is_first_order, _gradient_builders()))
 
 
+@names.in_tensorflow("ops.custom_gradient", "tape_grad_fn")
 def in_custom_gradient_function() -> bool:
     """Whether a graph's `tf.custom_gradient` is running the user's backward function."""
     return stack.called_from("tape_grad_fn")
 
 
+@names.in_tensorflow("eager.polymorphic_function.concrete_function", "_build_functions_for_outputs")
 def _gradient_builders() -> Iterator[Any]:
     """What is tracing the gradient of a function for the tapes around its call, innermost first."""
+    name = "_build_functions_for_outputs"
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return (f.f_locals["self"] for f in callers if f.f_code.co_name == _BUILDS_GRADIENT)
+    return (f.f_locals["self"] for f in callers if f.f_code.co_name == name)
 
 
 def _is_first_order(builder: Any) -> bool:
@@ -171,6 +174,7 @@ def _is_first_order(builder: Any) -> bool:
     )
 
 
+@names.in_tensorflow("framework.ops", "_gradient_function")
 def noticing_gradient(tensor: tf.Tensor, notice: Callable[[Any], None]) -> tf.Tensor:
     """`tensor`, in a graph. Whoever differentiates it calls `notice(its gradient)` on the way."""
 
@@ -184,11 +188,26 @@ def noticing_gradient(tensor: tf.Tensor, notice: Callable[[Any], None]) -> tf.Te
     return marked
 
 
+@names.in_keras_3("activations.activations", "_keras_logits")
+@names.in_keras_2("backend", "_keras_logits")
+def copy_logits(y: tf.Tensor, to: tf.Tensor, convert: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    """Keras's softmax and sigmoid leave their input on their output, for its cross-entropies."""
+    if (logits := getattr(y, "_keras_logits", None)) is not None:
+        to._keras_logits = convert(logits)
+
+
+@names.in_keras_3("layers.layer", "_allow_non_tensor_positional_args")
+def allow_any_arguments(layer: Any) -> None:
+    """Keras 3 would refuse a positional argument that is no tensor, even if the block takes it."""
+    layer._allow_non_tensor_positional_args = True
+
+
 def barrier(tensor: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
     """`tensor`, which XLA may not use before `after` is ready, nor take for the same value."""
     return private.optimization_barrier([tensor, after])[0]
 
 
+@names.in_tensorflow("framework.op_def_library", "_create_op_internal")
 def replace_inputs(graph: tf.Graph, replace: Callable[[str, list[Any]], list[Any]]) -> None:
     """Each op that is made in `graph` from now on reads `replace(its type, its inputs)`."""
     create = graph._create_op_internal

@@ -5,10 +5,9 @@ path has changed. So a wrapper is written as if it were its block, and its block
 place. Release 0.3.0 wrote the wrapper itself, with the block under the attribute `block`.
 """
 
-import functools
 from typing import Any
 
-from tf_syncnorm._compat import keras, patches
+from tf_syncnorm._compat import keras, names, patches
 from tf_syncnorm.layers.recompute.repeatable import in_order
 
 
@@ -73,7 +72,8 @@ def _variables(nodes: Any, index: int) -> set[int]:
     return {own for own in reached if nodes[own].attributes}
 
 
-@functools.cache
+@names.in_tensorflow("checkpoint.restore", "_proto_id")
+@names.in_tensorflow("checkpoint.trackable_view", "_trackable_children")
 def restore_through_wrappers() -> None:
     """From the first wrapper on. A program that has none restores as it always did."""
-    patches.patch("tensorflow.python.checkpoint.restore", "CheckpointPosition.bind_object", _bind)
+    patches.wrap("tensorflow.python.checkpoint.restore", "CheckpointPosition.bind_object", _bind)

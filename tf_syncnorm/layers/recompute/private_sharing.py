@@ -5,18 +5,19 @@ So a copy would get two blocks for one. A `.keras` file marks what is shared. `c
 taught to through its private functions, and all other copies are refused.
 """
 
-import functools
+import contextlib
 import importlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf_syncnorm._compat import KERAS_3, keras, patches, saving
+from tf_syncnorm._compat import KERAS_3, keras, names, patches, saving
 from tf_syncnorm._compat.models import Layer, has_graph
+from tf_syncnorm._compat.private import Moved
+from tf_syncnorm._compat.versions import KERAS_SOURCE
 from tf_syncnorm.layers.recompute.private_checkpoints import Transparent, unwrapped
 
-_SOURCE = keras.layers.Layer.__module__.partition(".")[0] + ".src"
 SPLIT = (
     "'{}' would become two layers, one in a `Recompute` and one elsewhere. Save the model as a "
     "`.keras` file, or make all calls of that block through one `Recompute`."
@@ -37,7 +38,6 @@ def in_config_of_sharing_model(wrapper: Layer) -> bool:
     return unwrapped(wrapper) in shared_blocks(model)
 
 
-@saving.before_older_formats
 def _check_whole(model: Layer, _: bool) -> None:
     for layer in saving.layers(model):
         if shared := shared_blocks(layer):
@@ -106,25 +106,37 @@ def loaded_once(load: Callable[..., Layer], config: Any, *args: Any, **kwargs: A
     mark = config.get("shared_object_id") if isinstance(config, dict) else None
     if KERAS_3 or mark is None or not saving.in_keras_file():
         return load(config, *args, **kwargs)
-    marks = importlib.import_module(f"{_SOURCE}.saving.serialization_lib")
+    marks = importlib.import_module(f"{KERAS_SOURCE}.saving.serialization_lib")
     if marks.get_shared_object(mark) is None:
         marks.record_object_after_deserialization(load(config, *args, **kwargs), mark)
     return marks.get_shared_object(mark)
 
 
-@functools.cache
-def clone_through_wrappers() -> None:
-    """From the first wrapper on. A program that has none clones as it always did."""
-    older = "_clone_functional_model", "_clone_sequential_model"
-    for name in ("_wrap_clone_function",) if KERAS_3 else older:
-        patches.patch(f"{_SOURCE}.models.cloning", name, _with_our_default)
-    if not KERAS_3:
-        patches.patch(
-            f"{_SOURCE}.engine.functional", "reconstruct_from_config", _numbered_from_zero
-        )
+@names.in_keras_2("models.cloning", "created_layers")
+@names.in_keras_2("saving.serialization_lib", "shared_object_id")
+def keep_shared_blocks_whole() -> None:
+    """Patches Keras for the first wrapper. A program that has none clones and saves as ever."""
+    saving.before_older_formats(_check_whole)
+    if KERAS_3:
+        patches.wrap(f"{KERAS_SOURCE}.models.cloning", "_wrap_clone_function", _with_our_default)
+        return
+    cloning, functional = f"{KERAS_SOURCE}.models.cloning", f"{KERAS_SOURCE}.engine.functional"
+    patches.wrap(cloning, "_clone_functional_model", _with_our_default)
+    patches.wrap(cloning, "_clone_sequential_model", _with_our_default)
+    patches.wrap(functional, "reconstruct_from_config", _numbered_from_zero)
+    _patch_loading()
 
 
-if not KERAS_3:  # A file may name the block before it names a wrapper.
-    patches.patch(
-        f"{_SOURCE}.layers", "deserialize", lambda load, _, a, k: loaded_once(load, *a, **k)
-    )
+def _patch_loading() -> None:
+    patches.wrap(f"{KERAS_SOURCE}.layers", "deserialize", _deserialize)
+
+
+def _deserialize(load: Any, _: Any, args: Any, kwargs: Any) -> Layer:
+    return loaded_once(load, *args, **kwargs)
+
+
+# A file may name a shared block before it names its wrapper, so this patch cannot wait for the
+# first wrapper. If it cannot be made, it is tried again there, and then raises.
+if not KERAS_3:
+    with contextlib.suppress(Moved):
+        _patch_loading()

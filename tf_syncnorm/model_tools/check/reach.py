@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_syncnorm import backends
 from tf_syncnorm._compat.models import Layer
-from tf_syncnorm._compat.weights import tf_variable
+from tf_syncnorm._compat.weights import owner_of, tf_variable
 from tf_syncnorm.backends import launchers
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.core import passes
@@ -83,7 +83,7 @@ class Prober:
             return Reach(None)
         key: tuple[Any, ...]
         if isinstance(layer, BatchNormalization):
-            owner = getattr(tf_variable(layer.moving_mean), "distribute_strategy", None)
+            owner = owner_of(layer.moving_mean)
             key = layer.backend, layer.replicas_per_group, _dtype(layer), owner
         else:
             masked = masked or private_stock_norms.gets_mask(layer)

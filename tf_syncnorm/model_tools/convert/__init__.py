@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_syncnorm._compat import names
 from tf_syncnorm._compat.models import AnyBatchNorm, Layer
 from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.layers.batch_norm import BatchNormalization
@@ -102,6 +103,8 @@ def convert(
             f"to={to!r} takes the options {[*OPTIONS[to], 'include', 'exclude']}. "
             f"Received: {', '.join(f'{name}={value!r}' for name, value in unknown.items())}"
         )
+    names.require_all(__name__)
+    configs.guard_older_formats()
     chosen = _choose(model, to, include, exclude)
     _check_scope(chosen)
     changes = {} if to == "frozen" else _plan(chosen, to, options)

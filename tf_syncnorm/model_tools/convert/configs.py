@@ -42,6 +42,10 @@ class ConvertedModel(derived.Mixin, saving.KeepsFrozenLayers):
             restore.Restorer(layer, record, _update_parts).start()
             private_in_place.set_class(layer, _converted_class(layer))
 
+    @staticmethod
+    def _before_use() -> None:
+        guard_older_formats()
+
     def load_own_variables(self, store: Any) -> None:
         """Finishes the conversion first, since the file has the weights of the new layers."""
         if restorer := restore.pending(self):
@@ -135,7 +139,11 @@ def _converted_class(block: Layer) -> type:
     return derived.derive(ConvertedModel, derived.original_class(block))
 
 
-@saving.before_older_formats
+def guard_older_formats() -> None:
+    """From now on, Keras refuses to write a file from which a conversion would not come back."""
+    saving.before_older_formats(_check_format)
+
+
 def _check_format(model: Layer, h5: bool) -> None:
     """Refuses to write an `.h5` file or a Keras 2 SavedModel that would lose a conversion."""
     # An `.h5` file names the outermost model by its bare class name

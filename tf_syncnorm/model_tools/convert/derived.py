@@ -28,6 +28,10 @@ class Mixin:
     def _bases_around(cls, original: type) -> tuple[type, ...]:
         return cls, original
 
+    @staticmethod
+    def _before_use() -> None:
+        """Makes the patches that such a class needs. It runs before any layer has the class."""
+
     def _record_conversion(self) -> Any:
         raise NotImplementedError
 
@@ -73,6 +77,8 @@ def _blank(deriver: Callable[[type], type], original: type) -> Any:
 @functools.cache
 def derive(mixin: Any, original: Any) -> type:
     """It has the name of `original`, from which Keras derives the keys of a weights file."""
+
+    mixin._before_use()
 
     # Keras writes a config from the constructor's arguments only if `get_config` bears its mark.
     @functools.wraps(original.get_config)

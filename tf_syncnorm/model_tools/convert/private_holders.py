@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, stack
+from tf_syncnorm._compat import KERAS_3, keras, names, stack
 from tf_syncnorm._compat.models import Layer, is_stock
 from tf_syncnorm._compat.weights import copies, tf_variable
 from tf_syncnorm.layers import tied
@@ -42,9 +42,8 @@ def _family(kind: type) -> list[type]:
 def _add_frozen(found: list[Any]) -> None:
     """Adds what `gc.freeze` has set aside. To thaw and freeze again would freeze newer objects."""
     found.append(sys.modules)
-    with stack.reading_threads():
-        for top in sys._current_frames().values():
-            found += [frame.f_locals for frame, _ in traceback.walk_stack(top)]
+    for top in stack.top_frames():
+        found += [frame.f_locals for frame, _ in traceback.walk_stack(top)]
     seen, done = set(map(id, found)), 0
     while done < len(found):
         held = filter(gc.is_tracked, gc.get_referents(*found[done:]))
@@ -53,6 +52,8 @@ def _add_frozen(found: list[Any]) -> None:
         found += new.values()
 
 
+@names.in_tensorflow("eager.polymorphic_function.polymorphic_function", "_function_cache")
+@names.in_tensorflow("distribute.values", "_packed_var")
 def forget_traces(layers: Iterable[Layer], among: list[Any]) -> None:
     """Makes every model and `tf.function` that has traced one of `layers` trace it again."""
     weights = [weight for layer in layers for weight in layer.weights]
@@ -67,6 +68,8 @@ def forget_traces(layers: Iterable[Layer], among: list[Any]) -> None:
             cache.clear()
 
 
+@names.in_keras_3("layers.layer", "_layers")
+@names.in_keras_2("engine.base_layer", "_self_tracked_trackables")
 def held(layers: Iterable[Layer], among: list[Any]) -> dict[Layer, set[Layer]]:
     """Which of `layers` and their twins each compiled model holds, and each user's layer."""
     wanted = {own for layer in layers for own in (layer, *tied.of(layer))}
@@ -76,15 +79,19 @@ def held(layers: Iterable[Layer], among: list[Any]) -> dict[Layer, set[Layer]]:
     return {x: own for x in found if (own := wanted.intersection(x._flatten_layers()))}
 
 
+@names.in_keras_3("trainers.trainer", "compiled")
+@names.in_keras_2("engine.training", "_compiled_trainable_state")
 def _is_compiled(model: Layer) -> bool:
     return bool(vars(model).get("compiled") or vars(model).get("_compiled_trainable_state"))
 
 
+@names.in_keras_3("trainers.trainer", "_jit_compile")
 def compiles_whole(model: Layer) -> bool:
     """Whether `compile` asked the model's layers about XLA, as Keras 3's does, and they agreed."""
     return KERAS_3 and _is_compiled(model) and bool(vars(model).get("_jit_compile"))
 
 
+@names.in_keras_2("engine.training", "_compiled_trainable_state")
 def note_frozen(model: Layer, layers: set[Layer]) -> None:
     """Keras 2's `fit` goes by what `compile` noted about each layer."""
     noted = vars(model).get("_compiled_trainable_state", {})

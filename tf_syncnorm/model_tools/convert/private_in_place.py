@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, keras, names
 from tf_syncnorm._compat.models import AnyBatchNorm, Layer, built_shape, strategy_of
 from tf_syncnorm._compat.stock import STATISTICS, TOO_NARROW
 from tf_syncnorm._compat.weights import copies
@@ -31,6 +31,9 @@ def prepare(layer: Layer, new: Layer) -> None:
                 weight.assign(tf.cast(tf.convert_to_tensor(getattr(layer, name)), weight.dtype))
 
 
+@names.in_keras_3("layers.layer", "_call_signature")
+@names.in_keras_3("layers.layer", "_call_context_args", since=11)
+@names.in_keras_2("layers.normalization.batch_normalization", "fused", "_data_format")
 def become(
     layer: Layer, new: Layer, settings: Iterable[str], was: type, subclass: type | None = None
 ) -> None:

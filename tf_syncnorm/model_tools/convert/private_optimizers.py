@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, keras, names
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm._compat.weights import plain_variable
 
@@ -30,6 +30,7 @@ def check(model: Layer, layers: Iterable[Layer]) -> None:
                 )
 
 
+@names.in_keras_2("optimizers.legacy.optimizer_v2", "_slots", "_weights")
 def forget(model: Layer, layers: Iterable[Layer]) -> None:
     """Leaves the optimizer as if it had been built without the weights of `layers`."""
     for optimizer in _optimizers(model):
@@ -60,6 +61,8 @@ def _optimizers(model: Layer) -> Iterator[Any]:
         optimizer = getattr(optimizer, "inner_optimizer", None)
 
 
+@names.in_keras_3("optimizers.base_optimizer", "_trainable_variables_indices", "_variables")
+@names.in_keras_2("optimizers.optimizer", "_index_dict", "_variables")
 def _positions(optimizer: Any, layers: Iterable[Layer]) -> set[int]:
     index = vars(optimizer).get(_INDEX) or {}
     keys = (optimizer._var_key(w) for layer in layers for w in layer.weights) if index else ()

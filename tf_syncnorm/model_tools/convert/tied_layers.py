@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tf_syncnorm._compat.models import Layer
+from tf_syncnorm._compat.models import Layer, set_own_trainable
 from tf_syncnorm._compat.stock import STATISTICS
 from tf_syncnorm.layers.tied import TiedSettings, of
 from tf_syncnorm.model_tools.convert import private_in_place
@@ -11,7 +11,7 @@ from tf_syncnorm.model_tools.convert import private_in_place
 def follow(layer: Layer, new: Layer, settings: Sequence[str]) -> None:
     """Repeats for the layers tied to `layer` what `private_in_place.become` has done to it."""
     for other in of(layer):
-        other._trainable = layer.trainable
+        set_own_trainable(other, layer.trainable)
         if isinstance(layer, TiedSettings) or not isinstance(other, TiedSettings):
             private_in_place.become(other, new, settings, was=type(other))
             continue

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, optimizers
+from tf_syncnorm._compat import KERAS_3, keras, names, optimizers
 from tf_syncnorm._compat.models import is_stock
 from tf_syncnorm.backends.strategy.devices import spans_processes
 from tf_syncnorm.model_tools.prepare import chief, private_trainer
@@ -49,6 +49,7 @@ def prepare(model: Any) -> Any:
         raise TypeError(f"`model` must be a `tf.keras` model. Received: model={model!r}")
     if not _pending(model):
         return model
+    names.require_all(__name__)  # Now, and not at the end of the first epoch.
     workers = spans_processes(model.distribute_strategy)
     if KERAS_3:
         private_trainer.mend(model, workers)

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, keras, names
 from tf_syncnorm._compat.optimizers import OPTIMIZERS
 
 # The callbacks that would write their files on every worker. Keras 2's others know of the chief.
@@ -16,11 +16,14 @@ if KERAS_3:
     LOGS_EVERYWHERE[keras.callbacks.TensorBoard] = "log_dir"
 
 
+@names.in_keras_3("backend.tensorflow.trainer", "_use_cached_eval_dataset")
+@names.in_keras_2("engine.training", "_use_cached_eval_dataset")
 def is_validation(options: dict[str, Any]) -> bool:
     """Whether these keywords of `evaluate` come from `fit`."""
     return "_use_cached_eval_dataset" in options
 
 
+@names.in_keras_2("callbacks", "_training_state")
 def create_variables(model: Any) -> None:
     """Creates those that the restoring of a backup would."""
     if state := getattr(model, "_training_state", None):
@@ -34,6 +37,8 @@ def create_variables(model: Any) -> None:
         optimizer.build(model.trainable_variables)
 
 
+@names.in_keras_3("backend.tensorflow.trainer", "_initial_epoch")
+@names.in_keras_2("engine.training", "_training_state")
 def forget_resuming(model: Any) -> None:
     """Keras keeps the place at which one `fit` resumed for the next, or fails for want of it."""
     setattr(model, "_initial_epoch" if KERAS_3 else "_training_state", None)
@@ -46,6 +51,8 @@ def resumes_at(model: Any) -> list[int]:
     return [int(counter.numpy()) for counter in _counters(model)] or [-1, -1]
 
 
+@names.in_keras_3("backend.tensorflow.trainer", "_initial_epoch")
+@names.in_keras_2("engine.training", "_training_state")
 def resume_at(model: Any, place: list[int]) -> None:
     if KERAS_3:
         model._initial_epoch = place[0]
@@ -54,6 +61,7 @@ def resume_at(model: Any, place: list[int]) -> None:
         counter.assign(value)
 
 
+@names.in_keras_2("callbacks", "_training_state")
 def _counters(model: Any) -> list[tf.Variable]:
     state = getattr(model, "_training_state", None)
     return [state._ckpt_saved_epoch, state._ckpt_saved_batch] if state else []

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import keras, optimizers
+from tf_syncnorm._compat import keras, names, optimizers
 from tf_syncnorm._compat.weights import tf_variable
 from tf_syncnorm.model_tools.shared.private_calls import has_call
 
@@ -20,6 +20,10 @@ Step = Callable[[Any], Any]
 _replica = threading.local()
 
 
+@names.in_keras_3("backend.tensorflow.trainer", "_maybe_symbolic_build", "_make_function")
+@names.in_keras_3("optimizers.loss_scale_optimizer", "check_finite")
+@names.in_keras_3("backend.common.variables", "_value")
+@names.in_tensorflow("distribute.merge_call_interim", "_use_merge_call")
 def mend(model: Any, workers: bool) -> None:
     """What depends on `compile` happens at the start of each `fit` and `evaluate`."""
     strategy = model.distribute_strategy
@@ -51,6 +55,7 @@ def mend(model: Any, workers: bool) -> None:
     _mend_optimizers(model)
 
 
+@names.in_keras_3("trainers.data_adapters.py_dataset_adapter", "py_dataset")
 def _first_batch(strategy: tf.distribute.Strategy, iterator: Any) -> Any:
     adapter = iterator.data_adapter
     if hasattr(adapter, "py_dataset"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, keras, names
 from tf_syncnorm._compat.models import Layer, is_stock
 
 
@@ -55,6 +55,7 @@ def as_in_fit(call: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.tf_convert(call, autograph.control_status_ctx())
 
 
+@names.in_keras_3("layers.layer", "training")
 @contextlib.contextmanager
 def own_training_flag(layer: Layer) -> Iterator[None]:
     """Keras 3 hands a `training` that a call inside `layer` is given on to all later layers."""
@@ -66,10 +67,12 @@ def own_training_flag(layer: Layer) -> Iterator[None]:
         context["training"] = before
 
 
+@names.in_keras_3("backend.tensorflow.rnn", "rnn", "input_time_zero", "output_time_zero")
+@names.in_keras_2("backend", "rnn", "input_time_zero", "output_time_zero")
 def only_for_shapes() -> bool:
     """Whether an RNN is making the extra call on its first step, whose output it throws away."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        names = frame.f_locals if frame.f_code.co_name == "rnn" else {}
-        if "input_time_zero" in names and "output_time_zero" not in names:
+        local = frame.f_locals if frame.f_code.co_name == "rnn" else {}
+        if "input_time_zero" in local and "output_time_zero" not in local:
             return True
     return False

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from tf_syncnorm._compat import KERAS_3
+from tf_syncnorm._compat import KERAS_3, names
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import tied
 
@@ -18,6 +18,13 @@ _BOOKKEEPING = (
 )
 
 
+@names.in_keras_3("ops.operation", "_inbound_nodes", "_outbound_nodes", "_auto_config")
+@names.in_keras_3("layers.layer", "_tracker", "_layers", "_metrics", "_seed_generators", "_losses")
+@names.in_keras_2("engine.base_layer", "_inbound_nodes", "_outbound_nodes", "_metrics", "_losses")
+@names.in_keras_2("engine.base_layer", "_self_tracked_trackables", "_obj_reference_counts_dict")
+@names.in_keras_2(
+    "engine.base_layer", "_thread_local", "_saved_model_inputs_spec", "_auto_get_config"
+)
 def copy_sharing_weights(layer: Layer) -> Layer:
     """Another layer with the settings and the very weights of a norm layer, in no graph yet."""
     new = type(layer)(name=layer.name)
@@ -38,10 +45,13 @@ def copy_sharing_weights(layer: Layer) -> Layer:
     return new
 
 
+@names.in_keras_3("layers.layer", "_trainable")
+@names.in_keras_2("engine.base_layer", "_trainable")
 def trainable_copy(layer: Layer, kind: type) -> Layer:
     """An object of the class `kind` that shares the weights of `layer`, but not its attributes."""
     new: Layer = object.__new__(kind)
-    vars(new).update(_attributes(layer), _trainable=True)
+    vars(new).update(_attributes(layer))
+    vars(new)["_trainable"] = True
     return new
 
 

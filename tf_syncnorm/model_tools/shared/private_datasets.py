@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import private
+from tf_syncnorm._compat import names, private
 
 Dataset: TypeAlias = tf.data.Dataset
 Seed = tuple[int | None, ...]
@@ -19,11 +19,13 @@ UNSEEDED = (0, 0)
 _SEEDS_AT = {"ShuffleDataset": 2, "ShuffleAndRepeatDataset": 2, "RandomDataset": 0}
 
 
+@names.in_tensorflow("distribute.input_lib", "_original_dataset")
 def undistributed(data: tf.distribute.DistributedDataset) -> Dataset | None:
     """The dataset that the strategy splits. None if a function gave each worker its own."""
     return getattr(data, "_original_dataset", None)
 
 
+@names.in_tensorflow("data.ops.readers", "_impl")
 def stages(dataset: Dataset) -> list[Dataset]:
     dataset = getattr(dataset, "_impl", dataset)  # A reader of files wraps a pipeline.
     return [dataset, *(stage for source in dataset._inputs() for stage in stages(source))]
@@ -55,6 +57,8 @@ def repeatable_parts(dataset: Dataset) -> list[Dataset]:
     return [part for source in dataset._inputs() for part in repeatable_parts(source)]
 
 
+@names.in_tensorflow("data.ops.shuffle_op", "_seed2")
+@names.in_tensorflow("data.ops.directed_interleave_op", "_selector_input")
 def seeds(dataset: Dataset) -> list[Seed]:
     """Those of each shuffle, also inside an `interleave`. None stands for a computed one."""
     found: list[Seed] = []
@@ -74,6 +78,8 @@ def seeds(dataset: Dataset) -> list[Seed]:
     return found
 
 
+@names.in_tensorflow("data.ops.interleave_op", "_cycle_length", "_num_parallel_calls")
+@names.in_tensorflow("data.ops.map_op", "_deterministic")
 def races(dataset: Dataset) -> bool:
     """Whether the user has let parallel calls hand on their elements as they finish."""
     asked = []
@@ -91,6 +97,7 @@ def races(dataset: Dataset) -> bool:
     return "false" in asked or dataset.options().deterministic is False
 
 
+@names.in_tensorflow("data.ops.random_op", "_seed2")
 def _is_random(stage: Dataset) -> bool:
     return hasattr(stage, "_seed2") and not stage._inputs()
 
@@ -106,6 +113,7 @@ def global_seed() -> int | None:
     return private.eager_context()._seed
 
 
+@names.in_tensorflow("eager.context", "_seed", "_rng")
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """As `tf.random.set_seed` for the pipelines made meanwhile, but the user's seeds go on."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras, optimizers
+from tf_syncnorm._compat import KERAS_3, keras, names, optimizers
 
 
 def variables(model: Any) -> list[Any]:
@@ -22,6 +22,7 @@ def variables(model: Any) -> list[Any]:
 class QuietCallback(keras.callbacks.Callback):
     """Its batch hooks read no logs, so Keras 2 need not wait for them."""
 
+    @names.in_keras_2("callbacks", "_supports_tf_logs")
     def __init__(self, model: Any = None) -> None:
         super().__init__()
         self.set_model(model)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat import KERAS_3, keras, names
 from tf_syncnorm._compat.models import Layer, _graph, is_stock
 
 
@@ -59,6 +59,7 @@ def new_input(like: Any) -> Any:
     return type(layer).from_config(layer.get_config()).output
 
 
+@names.in_keras_2("engine.base_layer", "AddLoss", "AddMetric")
 def has_extras(model: Layer) -> bool:
     """Whether the model has weights, losses or metrics that no layer of its graph accounts for."""
     inside = {id(w) for node in nodes(model) for w in getattr(node.layer, "weights", ())}
@@ -82,6 +83,8 @@ def _attached(model: Layer) -> list[tuple[str, Layer]]:
     return [(name, x) for name, x in found if isinstance(x, keras.layers.Layer)]
 
 
+@names.in_keras_3("ops.numpy", "Add")
+@names.in_keras_2("layers.core.tf_op_layer", "TFOpLambda")
 def is_plus(layer: Any) -> bool:
     """Whether this is what `x + y` leaves in a graph."""
     kind = type(layer)
@@ -120,6 +123,10 @@ def sequential_like(model: Layer, layers: list[Layer], name: str) -> Layer:
     return new
 
 
+@names.in_keras_3("layers.layer", "_trainable", "_dtype_policy", "_supports_masking")
+@names.in_keras_3("models.functional", "_manual_input_spec")
+@names.in_keras_2("engine.base_layer", "_trainable", "_dtype_policy", "_supports_masking")
+@names.in_keras_2("engine.functional", "_manual_input_spec")
 def copy_settings(model: Layer, new: Layer) -> None:
     """The public setters would pass these on to the layers, which `model` has too."""
     for name in ("_trainable", "_dtype_policy", "_manual_input_spec", "_supports_masking"):

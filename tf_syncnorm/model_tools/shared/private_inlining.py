@@ -7,11 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_syncnorm._compat import names
+
 _lock = threading.Lock()
 _threads: list[int] = []
 _usual: list[property] = []
 
 
+@names.in_tensorflow("eager.polymorphic_function.polymorphic_function", "_run_functions_eagerly")
 @contextlib.contextmanager
 def inlined_functions() -> Iterator[None]:
     """In this thread, a `tf.function` neither replays an old trace nor keeps a new one."""

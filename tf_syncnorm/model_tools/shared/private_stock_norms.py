@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer
 
 
@@ -27,7 +28,7 @@ def gets_mask(layer: Layer) -> bool:
         by_position = dict(zip(inspect.signature(layer.call).parameters, args, strict=False))
         given = (by_position | kwargs).get("mask")
         inputs = tf.nest.flatten(node.input_tensors)
-        return [*tf.nest.flatten(given), *(getattr(x, "_keras_mask", None) for x in inputs)]
+        return [*tf.nest.flatten(given), *map(attached_mask, inputs)]
 
     return any(mask is not None for node in layer._inbound_nodes for mask in masks(node))
 
