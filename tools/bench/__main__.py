@@ -65,6 +65,7 @@ def exchange() -> timing.Row:
         return run("exchange", "horovod", launcher=horovodrun(transport, 2))
 
     return {
+        "2 replicas in one process": run("exchange", "mirrored"),
         "2 workers": run("exchange", "workers", 2),
         "2 Horovod ranks, MPI": ranks("mpi"),
         "2 Horovod ranks, Gloo": ranks("gloo"),

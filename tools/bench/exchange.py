@@ -1,11 +1,14 @@
 """What sync costs a residual network's step on one machine, on each route.
 
+python -m tools.bench.exchange mirrored
 python -m tools.bench.exchange workers PROCESSES
 horovodrun -np PROCESSES python -m tools.bench.exchange horovod
 
-Each process keeps to one core. The network has 21 norms, and sees 2 images of 64 × 64.
+Each of several processes keeps to one core.
+The network has 21 norms, and each replica sees 2 images of 64 × 64.
 """
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +21,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tf_syncnorm.backends.direct.switch import SWITCH
 from tools import fork
-from tools.bench import timing
+from tools.bench import layer, timing
 from tools.bench.timing import Job
 
 layers = tf.keras.layers
@@ -61,7 +64,9 @@ def step(strategy: tf.distribute.Strategy, all_sum: AllSum, name: str) -> Job:
         return all_sum(tf.concat([tf.reshape(g, [-1]) for g in gradients], 0))
 
     images = strategy.run(tf.random.normal, ((2, 64, 64, 3),))
-    with mock.patch.dict(os.environ, {SWITCH: str(int(name == "direct"))}):
+    # The switch does not stop the logical CPUs of one process from adding their own messages.
+    in_process = layer.as_on_gpus() if name == "all_reduce" else contextlib.nullcontext()
+    with mock.patch.dict(os.environ, {SWITCH: str(int(name == "direct"))}), in_process:
         return timing.on_replicas(
             strategy, tf.autograph.experimental.do_not_convert(replica), images
         )
@@ -81,13 +86,19 @@ def keep_to_one_core(rank: int) -> None:
     tf.config.set_visible_devices([], "GPU")
 
 
+def strategy_sum(x: tf.Tensor) -> tf.Tensor:
+    return tf.distribute.get_replica_context().all_reduce("sum", x)
+
+
+def one_process(names: list[str]) -> None:
+    tf.config.set_visible_devices([], "GPU")
+    fork.split_cpu(2)
+    compare(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), strategy_sum, 0, names)
+
+
 def worker(names: list[str], rank: int) -> None:
     keep_to_one_core(rank)
-
-    def all_sum(x: tf.Tensor) -> tf.Tensor:
-        return tf.distribute.get_replica_context().all_reduce("sum", x)
-
-    compare(fork.multi_worker_strategy(devices=1, timeout=0), all_sum, rank, names)
+    compare(fork.multi_worker_strategy(devices=1, timeout=0), strategy_sum, rank, names)
 
 
 def horovod_rank(names: list[str]) -> None:
@@ -102,5 +113,7 @@ def horovod_rank(names: list[str]) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "horovod":  # Keras's layer cannot synchronise there.
         horovod_rank(sys.argv[2:] or [name for name in NORMS if name != "keras_sync"])
+    elif sys.argv[1] == "mirrored":
+        one_process(sys.argv[2:] or list(NORMS))
     else:
         fork.workers(int(sys.argv[2]), partial(worker, sys.argv[3:] or list(NORMS)))
