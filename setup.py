@@ -7,7 +7,7 @@ ROOT = Path(__file__).parent
 SOURCE = (ROOT / "tf_syncnorm/__init__.py").read_text(encoding="utf-8")
 
 DEMO = ["matplotlib", "pillow", "scikit-learn"]
-TEST = ["build", "hypothesis", "mpi4py", "psutil", "pytest", "pytest-xdist>=3.8"]
+TEST = ["build", "hypothesis", "mpi4py", "psutil", "pytest>=9", "pytest-xdist>=3.8"]
 
 setup(
     name="tf_syncnorm",

@@ -28,8 +28,12 @@ def test_the_launcher_beneath_a_strategy_adds_with_no_merge_call(mirrored, way):
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_run_of_keys_holds_those_that_tensorflow_would_draw(mirrored, nested):
-    context = mirrored(4).run(tf.distribute.get_replica_context).values[0]
+    # Other tests share this strategy, and would hang if its replicas had drawn unequal numbers.
+    for context in mirrored(4).run(tf.distribute.get_replica_context).values:
+        check_a_run_of_keys(context, nested)
 
+
+def check_a_run_of_keys(context, nested):
     def draw():
         run = private_collectives.KeyRun(context)
         keys, unbroken = [run.take() for _ in range(3)], run.is_unbroken

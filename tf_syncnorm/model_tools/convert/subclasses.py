@@ -19,8 +19,7 @@ from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import private_tfmot
 from tf_syncnorm.layers.batch_norm import BatchNormalization
 from tf_syncnorm.model_tools.convert import derived, private_in_place
-from tf_syncnorm.model_tools.profile import private_ops
-from tf_syncnorm.model_tools.shared import private_copies, private_stock_norms
+from tf_syncnorm.model_tools.shared import private_copies, private_ops, private_stock_norms
 
 _StockLayer = keras.layers.BatchNormalization
 SETTINGS = ("synchronized", "backend", "replicas_per_group", "frozen_statistics")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_syncnorm.model_tools.profile import private_ops
+from tf_syncnorm.model_tools.shared import private_ops
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
