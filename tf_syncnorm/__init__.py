@@ -16,7 +16,7 @@ from tf_syncnorm.model_tools.recalibrate import recalibrate
 from tf_syncnorm.model_tools.recalibrate.callback import Recalibrate
 from tf_syncnorm.model_tools.strip import strip
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Communicator",

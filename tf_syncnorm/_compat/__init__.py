@@ -1,4 +1,7 @@
-"""Every private part of TensorFlow and Keras that the package uses."""
+"""The private parts of TensorFlow and Keras that several of our folders need.
+
+One that a single feature needs lies in that feature's folder, in a module named `private*.py`.
+"""
 
 from tf_syncnorm._compat.versions import KERAS_3, keras
 

@@ -31,7 +31,11 @@ def unrecorded() -> Any:
 
 @names.in_tensorflow("framework.auto_control_deps", "_add_control_dependencies")
 def must_run(*ops: Any) -> None:
-    """The backward graph of a tape around a function runs only the ops that its results need."""
+    """Makes the graph that is being traced run `ops`, although no result depends on them.
+
+    A `tf.function` does so for every stateful op. But the backward graph that TensorFlow builds for
+    a tape around a function does not, and would drop an assertion.
+    """
     graph = tf.compat.v1.get_default_graph()
     if tf.inside_function() and not getattr(graph, "_add_control_dependencies", False):
         graph.control_outputs.extend(ops)

@@ -1,7 +1,8 @@
 """Gives a computation a hand-written gradient that is freed with its graph.
 
 In a graph, `tf.custom_gradient` puts its closure in a registry that is never cleared, and so
-keeps every model that it has seen. Here the closure belongs to one op.
+keeps every model that it has seen (`_graph_mode_decorator` in
+tensorflow/python/ops/custom_gradient.py). Here the closure belongs to one op.
 """
 
 import threading
@@ -35,7 +36,8 @@ def attach(
     with private.stop_recording():
         values = forward()
         made, given, after = _present(values), _present(inputs), _present(after)
-        # A tape holds `gradient`, which must hold no tensor that a `Recompute` would free.
+        # The tape keeps `gradient` until the backward pass. If its closure held the tensors, a
+        # `Recompute` could not free them, so it holds only which entries are None.
         is_output, is_input = ([t is not None for t in own] for own in (values, inputs))
         waiting = [None] * len(after)
 
@@ -52,7 +54,8 @@ def attach(
             rule = {"IdentityN": lambda _, *incoming: skipped + gradient(*incoming)}
             with graph._override_gradient_function(rule):
                 made = tf.identity_n(made + given + after)[: len(made)]
-    # Forward mode runs `backward` at once, so any tape around it must know the outputs by then.
+    # A `ForwardAccumulator` runs `backward` as soon as it is told of the op. A tape around it
+    # records that run, and so must have been told of the outputs first.
     held: Sequence[tf.Tensor] = made
     private.record_operation_backprop_only("SyncNorm", made, given + after, gradient)
     private.record_operation_forwardprop_only("SyncNorm", made, given + after, gradient, None)
@@ -65,11 +68,14 @@ def attach_in_order(forward: Callable[[], Tensors], inputs: Tensors, backward: B
 
     That holds within one graph, or between eager calls.
     """
-    # `tf.custom_gradient` would follow the links, and claim all earlier variables as its own.
+    # We fix the order by making each call's outputs depend on those of the call before it.
+    # `tf.custom_gradient` searches such edges for variables, and would demand gradients for those
+    # of all earlier layers. Inside one, we do without the order.
     if stack.in_custom_gradient():
         return attach(forward, inputs, backward)
     by_graph = vars(_thread).setdefault("latest", weakref.WeakKeyDictionary())
-    # The latest call that a tape recorded is kept too, or one that it did not would cut the chain.
+    # We keep two links: the latest call under a tape, and the latest without one. A tape cannot
+    # follow an edge through a call that it did not record, so one link would break the order there.
     latest = by_graph.setdefault(tf.compat.v1.get_default_graph(), {})
     outputs = attach(forward, inputs, backward, [link() for link in latest.values()])
     latest[tracing.recording()] = weakref.ref(outputs[-1])

@@ -34,7 +34,8 @@ def propagated(inputs: Any, mask: Any) -> bool:
     """
     sources = [inputs]
     if attached_mask(inputs) is None and not KERAS_3:
-        # Its cast to the compute dtype drops the mask.
+        # Keras 2 has cast the input to the compute dtype, which drops its mask. The call's record
+        # still has the input as it was given.
         given = tf.nest.flatten(call_context().inputs)
         sources = [x for x in given if tf.is_tensor(x) and x.shape == inputs.shape]
     attached = map(attached_mask, sources)
@@ -65,7 +66,9 @@ def keeping_masks(layer: Any, inputs: Any) -> Iterator[Any]:
     elif tf.is_tensor(masked[0]):
         yield tf.nest.map_structure(lambda x: autocast(layer, x), inputs)
     else:
-        layer.autocast = False  # Or the cast would become a node of the functional model.
+        # On symbolic tensors, a cast of ours would become a node of the functional model, and be
+        # saved with it. So we only keep Keras from casting.
+        layer.autocast = False
         try:
             yield inputs
         finally:

@@ -1,4 +1,4 @@
-"""What the model tools need to know of a model, its weights and its graph."""
+"""Reads and sets the private attributes of Keras's layers and models."""
 
 import inspect
 from typing import Any, TypeAlias
@@ -42,7 +42,7 @@ def build(layer: Layer, shape: Any) -> None:
 @names.in_keras_3("layers.layer", "_trainable")
 @names.in_keras_2("engine.base_layer", "_trainable")
 def set_own_trainable(layer: Layer, value: bool) -> None:
-    """The public setter would overwrite the flags of the layers inside."""
+    """Sets the flag of `layer` alone. The public setter would also set those of the layers inside."""
     layer._trainable = value
 
 
@@ -66,6 +66,9 @@ def built_shape(layer: Layer) -> tf.TensorShape:
 @names.in_keras_3("ops.function", "_nodes_by_depth")
 @names.in_keras_2("engine.functional", "_nodes_by_depth")
 def _graph(model: Layer) -> Any:
+    """The functional model that holds the graph of `model`, or None. Keras 3's Sequential wraps
+    one.
+    """
     inner = model._functional if KERAS_3 and isinstance(model, keras.Sequential) else model
     return inner if getattr(inner, "_nodes_by_depth", None) else None
 
@@ -75,5 +78,6 @@ def has_graph(model: Layer) -> bool:
 
 
 def call_context() -> Any:
+    """Keras 2's record of the layer call that is running: its layer, inputs and `training` flag."""
     engine = inspect.getmodule(keras.layers.Layer)
     return engine.base_layer_utils.call_context()  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""The private state of a running `fit`: its callbacks, its optimizers and where it resumes."""
+"""Finds the optimizers that a model's step may apply. Keras knows only of the compiled one."""
 
 import inspect
 from typing import Any

@@ -56,7 +56,7 @@ def check_backend(backend: Any) -> None:
 
 
 class Engine(enum.Enum):
-    """What carries a layer's messages."""
+    """The library that carries a layer's messages, unless the direct exchange does."""
 
     ALONE = enum.auto()
     STRATEGY = enum.auto()
@@ -83,7 +83,7 @@ def engine_for(backend: str, distribution: tf.distribute.Strategy | None) -> Eng
 
 
 def resolve(backend: str, per_group: int | None, caller: Caller) -> ReplicaSet:
-    """The batch that this replica belongs to, for one call."""
+    """The replicas with which this one shares its statistics, for one call of a layer."""
     check_backend(backend)
     context = strategy.replica_context() if backend in BUILT_IN else None
     engine = engine_for(backend, context and context.strategy)
@@ -116,7 +116,7 @@ def resolve(backend: str, per_group: int | None, caller: Caller) -> ReplicaSet:
         check_groups(tf.distribute.get_strategy().num_replicas_in_sync, per_group)
         replicas, isolated = ReplicaSet(), True
     if isolated:
-        launchers.note_isolation()
+        launchers.report_isolation()
     return replicas
 
 
@@ -129,14 +129,14 @@ def rehearse(
 ) -> ReplicaSet:
     """As `resolve` inside `distribution.run`, but the messages only join the list `sent`."""
 
-    def note(message: tf.Tensor, groups: Any) -> tf.Tensor:
+    def record(message: tf.Tensor, groups: Any) -> tf.Tensor:
         sent.append(message)
         return message
 
     check_backend(backend)
     engine, size = engine_for(backend, distribution), distribution.num_replicas_in_sync
     if engine is Engine.TPU:
-        return TPUReplicas(size, per_group, note)
+        return TPUReplicas(size, per_group, record)
     if engine is Engine.STRATEGY and per_group and local_groups.fits(distribution, per_group):
         return SyncedReplicas(caller, None, Rehearsal(per_group, sent))
     if engine is Engine.REGISTERED:

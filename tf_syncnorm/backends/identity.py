@@ -37,8 +37,10 @@ class Identity:
     """That of one layer. A copy of the layer gets a new one."""
 
     _made: collections.Counter[str] = collections.Counter()
-    # Turns count among layers that were made together, with no first use between them. So an
-    # earlier model, which a rank that had joined never used, leaves no trace.
+    # A layer's turn is the number of layers that sent their first message before it. Only layers
+    # that were made together count, with no first message between their making. Otherwise a Horovod
+    # rank that sat out an earlier model, after `hvd.join()`, would count fewer than the others for
+    # all later ones.
     _used_of_newest: list["Identity"] = []
 
     def __init__(self, name: str) -> None:

@@ -37,10 +37,12 @@ def announced() -> tuple[str, int]:
     return max(counts.items(), key=lambda item: item[1])
 
 
-def note_isolation() -> None:
+def report_isolation() -> None:
     """Call this when a synchronised layer trains with the replicas of this process alone.
 
-    MPI and Slurm also start independent jobs, so their word alone earns only a warning.
+    It raises if `TF_CONFIG` or Horovod shows that the process is part of a larger job. MPI and
+    Slurm are also used to start independent jobs, so their environment variables alone give only a
+    warning.
     """
     source, count = announced()
     if count == 1 or _excused or tracing.saving():  # To save a graph is not to train.
@@ -73,8 +75,8 @@ def _one_job() -> tuple[str, int, str] | None:
 
 
 @contextlib.contextmanager
-def unnoted() -> Iterator[None]:
-    """For `check`, which reports the isolation as a finding."""
+def isolation_allowed() -> Iterator[None]:
+    """Silences `report_isolation`, for `check`, which reports the same as one of its findings."""
     _excused.append(None)
     try:
         yield

@@ -42,7 +42,9 @@ def transport(caller: Caller, context: Any, per_group: int | None) -> Transport 
     check_groups(context.num_replicas_in_sync, per_group)
     if fits(context.strategy, per_group):
         return InProcess(caller, context, per_group)
-    # Workers may know each other's hosts by different names, so those must not decide this.
+    # A group that spans workers may still lie on one machine. But workers can know each other's
+    # hosts by different names, and all must send the same messages. So we take this way wherever
+    # the hosts are, and the router falls back on the all-reduce.
     several = per_group < context.num_replicas_in_sync and launches_own_all_reduce(context)
     return Collective(caller, context, per_group) if several else None
 
@@ -59,12 +61,16 @@ class _Waiting(NamedTuple):
     target: Any
 
 
-# Each run of the strategy has new threads, so nothing outlives a step that failed.
+# `strategy.run` starts a new thread for each replica, so a step that failed leaves nothing here.
 _replica = threading.local()
 
 
 class WorkerGroup(SyncedReplicas):
-    """To the pass, this replica's group is all the replicas that there are."""
+    """One group of replicas, which the layer's messages never leave.
+
+    The pass treats it as the whole job. Only the moving statistics are averaged over all groups,
+    later.
+    """
 
     def __init__(self, caller: Caller, transport: Transport) -> None:
         super().__init__(caller, None, transport)
@@ -72,7 +78,9 @@ class WorkerGroup(SyncedReplicas):
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         total = super().all_sum(message, phase)
         if phase.order and not tf.executing_eagerly():
-            # In a graph, the all-reduce can run beside the backward pass.
+            # The first backward message shows that the forward pass is over, so all layers have set
+            # their moments aside. In a graph, their all-reduce can now run beside the backward
+            # pass.
             settle()
         return total
 
@@ -97,12 +105,16 @@ class _Aside(Collective):
         super().__init__(caller, tf.distribute.get_replica_context())
 
     def _all_sum_in_graph(self, message: tf.Tensor, send: instance_keys.Send) -> tf.Tensor:
-        # On a slow network it outlasts the backward pass, and would hold up the gradients.
+        # In the usual order, the gradients' all-reduce would wait for this one, which on a slow
+        # network takes longer than the backward pass.
         return send(message, functools.partial(private_collectives.all_sum_aside, self.context))
 
 
 def settle(only_for: object = None) -> None:
-    """Makes the updates that this replica has set aside; if given, only if an identity has one."""
+    """Sends the moments that this replica has set aside, and updates the moving statistics.
+
+    With `only_for`, a layer's identity, it does so only if that layer is among those that wait.
+    """
     waiting: list[_Waiting] = getattr(_replica, "waiting", [])
     if not waiting or (only_for and all(only_for not in w.caller.members for w in waiting)):
         return
@@ -126,6 +138,7 @@ def _average(waiting: list[_Waiting], aside: Callable[[Caller], Transport]) -> N
     def all_sum(stack: tf.Tensor) -> tf.Tensor:
         return tf.reshape(everyone.all_sum_vector(tf.reshape(stack, [-1])), stack.shape)
 
-    # Each group counts k times over, which leaves the average as it is.
+    # Each of a group's k replicas adds the group's moments and its count. That multiplies both
+    # sides of the division by k, and so leaves the average as it is.
     average = tf.stack(statistics.average(Moments.unstack(joined), all_sum))
     first.update([w.target for w in waiting], average)

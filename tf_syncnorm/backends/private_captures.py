@@ -1,4 +1,8 @@
-"""Values that a `tf.function` takes anew from Python at each of its calls."""
+"""Values that a `tf.function` takes anew from Python at each of its calls.
+
+TensorFlow gives its own collectives their instance keys in this way: see `capture_call_time_value`
+in tensorflow/python/framework/func_graph.py.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +13,21 @@ from tf_syncnorm._compat import names
 
 
 def at_call(scalar: Callable[[], tf.Tensor], dtype: tf.DType, shared_by: Any = None) -> tf.Tensor:
-    """What `scalar()` gives at each call of the outermost function: once for each `shared_by`."""
+    """A tensor that holds what `scalar()` returns, asked anew at each call of the outermost
+    function.
+
+    Requests with the same `shared_by` get one tensor, for which `scalar` runs once.
+    """
     with _function_graph().as_default() as graph:
         return graph.capture_call_time_value(scalar, tf.TensorSpec([], dtype), shared_by)
 
 
 @names.in_tensorflow("eager.polymorphic_function.concrete_function", "__backward_")
 def can_take_at_call() -> bool:
-    """A tape would hand the gradient of a function the wrong arguments if it took such a value."""
+    """False while the gradient of a function is traced for a tape around its call.
+
+    The tape calls that gradient with a fixed list of arguments, which leaves out such values.
+    """
     return not _function_graph().name.startswith("__backward_")
 
 

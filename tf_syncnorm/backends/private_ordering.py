@@ -1,9 +1,14 @@
-"""Gives a step's messages one order, whatever graphs they lie in. NCCL pairs them by that order.
+"""Gives a step's messages one order on all replicas, whatever graphs they lie in.
 
-A `tf.function` orders the collectives of its own graph. It does not order those that the gradients
-of loops and inner functions hold, and the backward graph of a tape orders nothing. So each op that
-sends a message, or calls a function that does, is made to wait for the one before it on its chain.
-A device's collectives are one chain. Other messages share a second one, unless they name their own.
+NCCL, the direct exchange and a user's backend pair messages by their order alone. But TensorFlow
+may run independent ops in any order. A `tf.function` does order the collectives of its own graph
+(tensorflow/python/framework/auto_control_deps.py). It does not order those inside the gradients of
+loops and inner functions, and the backward graph of a tape around a function orders nothing.
+
+So we link the ops that send messages into chains of control dependencies, in the order in which
+they were made. An op that calls a function, a loop or a branch joins every chain that has an op
+inside it. The collectives of each device are one chain. Other messages share a chain, unless they
+name their own.
 """
 
 import bisect
@@ -21,11 +26,12 @@ from tf_syncnorm._compat import names, placement, private
 
 T = TypeVar("T")
 
-ASIDE = "syncnorm_aside"  # The name scope of a collective that needs no turn.
+# A collective in this name scope joins no chain, so that later ones need not wait for it.
+ASIDE = "syncnorm_aside"
 _MARK = "syncnorm_turn"
 _CALLS = {"StatefulPartitionedCall", "While", "If", "Case"}
 
-# For each graph: each chain's ops in the order of their making, and the chains of each function.
+# For each graph: the id and the name of each chain's ops, and the chains inside each function.
 _members: WeakKeyDictionary[tf.Graph, dict[str, list[tuple[int, str]]]] = WeakKeyDictionary()
 _known: WeakKeyDictionary[tf.Graph, dict[str, set[str]]] = WeakKeyDictionary()
 
@@ -33,7 +39,11 @@ _known: WeakKeyDictionary[tf.Graph, dict[str, set[str]]] = WeakKeyDictionary()
 def in_turn(
     send: Callable[[tf.Tensor], tf.Tensor], message: tf.Tensor, chain: str = "shared"
 ) -> tf.Tensor:
-    """`send(message)`, through ops that are not TensorFlow's collectives. `chain` is one word."""
+    """`send(message)` as the next link of `chain`, for ops that are not TensorFlow's collectives.
+
+    We cannot recognise such ops by their type, so we put a marked identity before and after them.
+    The mark is part of an op's name, in which `chain` must be one word.
+    """
     if tf.executing_eagerly():
         return send(message)
     mark = f"{_MARK}.{chain}"
@@ -42,7 +52,10 @@ def in_turn(
 
 @contextlib.contextmanager
 def out_of_program_order() -> Iterator[None]:
-    """A `tf.function` runs all stateful ops that have no resource in one sequence. Not these."""
+    """The stateful ops that are made in this context wait only for their inputs.
+
+    A `tf.function` would otherwise run all stateful ops that take no resource one after the other.
+    """
     graph = tf.compat.v1.get_default_graph()
     known = len(graph.get_operations())
     yield
@@ -54,7 +67,7 @@ def out_of_program_order() -> Iterator[None]:
 
 @names.in_tensorflow("framework.ops", "_gradient_function")
 def ordered(make: Callable[[], T]) -> T:
-    """`make()`, whose ops take their turns, as do all that later call them or their gradients."""
+    """Returns `make()`, and links its ops into their chains, and later those of their gradients."""
     _watch_all_functions()
     graph = tf.compat.v1.get_default_graph()
     known = len(graph.get_operations())
@@ -66,7 +79,8 @@ def ordered(make: Callable[[], T]) -> T:
 
 @functools.cache
 def _watch_all_functions() -> None:
-    # TensorFlow shows a resolver each op of a function whose trace has ended.
+    # When a trace ends, TensorFlow shows each of its ops to every registered resolver, to ask which
+    # resources it touches. We use that only as a hook, to find the ops that call our messages.
     def syncnorm_turns(op: tf.Operation, reads: Any, writes: Any) -> bool:
         _take_turn(op)
         return False
@@ -75,6 +89,7 @@ def _watch_all_functions() -> None:
 
 
 def _take_turn(op: tf.Operation) -> None:
+    """Links `op` between its neighbours in each of its chains, if it has any."""
     if not (op.type in _CALLS or op.type.startswith("Collective") or _MARK in op.name):
         return
     chains = _chains(op.graph, op.node_def)
@@ -110,7 +125,11 @@ def _chains(graph: tf.Graph, node: Any) -> set[str]:
 
 
 def _definition(graph: tf.Graph, name: str) -> Any:
-    """Under two tapes, a loop lies in a function of its own, which does not list its body."""
+    """The function of that name.
+
+    Under two tapes, TensorFlow wraps a loop in a function whose graph does not list the loop's
+    body. The eager context still knows it.
+    """
     function = graph._get_function(name)
     return (
         function.cached_definition if function else private.eager_context().get_function_def(name)

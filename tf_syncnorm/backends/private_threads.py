@@ -1,4 +1,7 @@
-"""The threads in which a mirrored strategy runs its replicas' function."""
+"""The private threads in which a mirrored strategy runs its replicas' function.
+
+They are `_MirroredReplicaThread` in tensorflow/python/distribute/mirrored_run.py.
+"""
 
 import functools
 import threading
@@ -46,7 +49,9 @@ def on_return(callback: Callable[[], None]) -> None:
 
 @functools.cache
 def _notifying() -> type:
-    # TensorFlow has no hook there, but it marks the thread as done from inside that context.
+    # TensorFlow has no hook for the end of a replica's function. But the thread then sets
+    # `self.done = True`, while it is still inside the replica's graph and context. So we give the
+    # thread a class that runs the callbacks at that assignment.
     def set_attribute(thread: Any, name: str, value: Any) -> None:
         while name == "done" and value and thread.syncnorm_callbacks:
             thread.syncnorm_callbacks.popitem()[0]()

@@ -49,13 +49,18 @@ def check_groups(size: Number, per_group: int | None) -> None:
 
 
 class SyncedReplicas(ReplicaSet):
-    """The replicas that join one call of a layer."""
+    """The replicas that join one call of a layer.
+
+    A transport can only add over all replicas. For groups, a message is therefore a table with a
+    row for each group, of which a replica fills in its own and leaves the others zero.
+    """
 
     def __init__(self, caller: Caller, per_group: int | None, transport: Transport) -> None:
         self.caller, self.transport, self._call = caller, transport, next(_calls)
         self._forward_total: tf.Tensor | None = None
         position = None
-        if per_group:  # Only then is the size read, which may cost an op.
+        # Under Horovod, to read the size adds an op to the step. Only groups need it.
+        if per_group:
             check_groups(size := transport.size, per_group)
             position = (
                 None if tf.get_static_value(size) == per_group else _position(transport, per_group)
@@ -67,7 +72,8 @@ class SyncedReplicas(ReplicaSet):
     def attach(
         self, forward: Callable[[], Tensors], inputs: Tensors, backward: gradients.Backward
     ) -> Tensors:
-        # A tape's own order depends on the loss, which may differ between replicas.
+        # A tape runs the backward functions in an order that depends on the loss, and the loss may
+        # differ between replicas. Their backward messages would then be paired wrongly.
         return gradients.attach_in_order(forward, inputs, backward)
 
     def header(self, phase: Phase) -> Header | None:
@@ -80,7 +86,9 @@ class SyncedReplicas(ReplicaSet):
         )
         cure = SAME_LOSSES if phase.order else f"Unless another replica is only slow: {SAME_CALLS}"
         text = f"{message_name(self.caller, phase)} {{state}}. {cure}"
-        # For a higher derivative, the graph of the forward total may be out of reach.
+        # The first backward message repeats a part of the forward total, to show which call it
+        # belongs to. Higher derivatives do not, because their graph may be unable to capture that
+        # tensor.
         return Header(
             headers.values(fingerprints, 0 if phase.order else self._call),
             forward=not phase.order,
@@ -93,7 +101,9 @@ class SyncedReplicas(ReplicaSet):
             total = self.transport.all_sum(message, phase)
             if self.transport.remote and not phase.order:
                 self._forward_total = tf.stop_gradient(total)
-            # Where our gradient is lost, the collective's own would be missing or unordered.
+            # `tf.vectorized_map` and saved graphs keep our ops but drop the gradient that we
+            # attach. TensorFlow would then differentiate the all-reduce itself, which gives no
+            # gradient or unordered messages. This op makes that an error.
             return [tf.raw_ops.PreventGradient(input=total, message=_LOST)]
 
         def backward(_: Tensors, incoming: Tensors) -> list[tf.Tensor]:
@@ -105,9 +115,11 @@ class SyncedReplicas(ReplicaSet):
         return (self.attach(forward, [message], backward) if phase.order else forward())[0]
 
     def confirm(self, matched: tf.Tensor | None, phase: Phase) -> None:
-        if matched is None or tracing.in_xla():  # XLA cannot assert. There, a mismatch gives NaN.
+        # XLA drops assertions. In a compiled step, a header that does not match makes the totals
+        # NaN.
+        if matched is None or tracing.in_xla():
             return
-        # The op would escape quotes.
+        # The `Assert` op prints a backslash before each quote, so we write backticks for them.
         message = message_name(self.caller, phase).replace("'", "`")
         complaint = (
             f"The replicas reached different layers at once. {message} met that of another layer "

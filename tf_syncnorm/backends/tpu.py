@@ -38,8 +38,10 @@ class _Merged(Codec):
 
 
 class TPUReplicas(ReplicaSet):
-    """Two float32 rounds forward and one backward; with groups, one more for their average.
+    """The replicas of a TPU, which has no float64 to add sums of squares in.
 
+    So the forward pass takes two float32 all-reduces, one for the mean and one for the deviations
+    from it. The backward pass takes one, and groups take one more for the moving statistics.
     Nothing here uses the replica id, which need not match XLA's own numbering.
     """
 
@@ -60,6 +62,7 @@ class TPUReplicas(ReplicaSet):
         parts = Moments.unstack(message)
         own = overall = statistics.pool(parts, lambda t: self._sum(t, self.groups))
         if len(self.groups) > 1:
-            # Each group counts k times over, which leaves the average as it is.
+            # Each of a group's k replicas adds the group's moments and its count. That multiplies
+            # both sides of the division by k, and so leaves the average as it is.
             overall = statistics.average(own, lambda t: self._sum(t, self.everyone))
         return tf.stack([tf.stack(own), tf.stack(overall)])

@@ -1,4 +1,8 @@
-"""A `tf.train.Checkpoint` restores a variable only from its own dtype, and offers no hook."""
+"""Restores float32 moving statistics from a checkpoint that holds them in 16 bits.
+
+A `tf.train.Checkpoint` restores a variable only from its own dtype, and offers no hook. So we wrap
+a private method of tensorflow/python/checkpoint/restore.py.
+"""
 
 import contextlib
 from typing import Any
@@ -34,5 +38,6 @@ def _restore(usual: Any, position: Any, args: Any, kwargs: Any) -> Any:
     if weight.dtype != "float32" or len(saved) != 1 or saved[0] not in TOO_NARROW:
         return usual(*args, **kwargs)
     (value,) = position.value_tensors().values()
-    # The ops, and nothing left for TensorFlow's three kinds of savers.
+    # The method returns the ops that restore the variable, and the work that is left for each of
+    # TensorFlow's three kinds of savers, which is none.
     return [copy.assign(tf.cast(value, tf.float32)) for copy in copies(weight)], {}, [], {}

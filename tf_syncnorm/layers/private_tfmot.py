@@ -29,7 +29,11 @@ def is_wrapper(layer: Any) -> bool:
 
 
 def training_flag(layer: Any, training: Any) -> Any:
-    """A wrapper goes straight to its layer's `call`, and may drop `training` on the way."""
+    """The `training` flag for `layer`, which one of the toolkit's wrappers may have dropped.
+
+    A wrapper goes straight to its layer's `call`, past the `__call__` in which Keras fills in the
+    flag. Our layer would then never train, so we read the flag that the wrapper itself was given.
+    """
     if KERAS_3 or _PACKAGE not in sys.modules or not is_wrapper(caller := call_context().layer):
         return training
     # A subclass's `call` may have chosen the flag itself.
@@ -49,5 +53,6 @@ def _introduce(kind: Any, tfmot: Any) -> None:
     for method in METHODS:
         setattr(kind, method, lambda _: [])
     tfmot.clustering.keras.ClusterableLayer.register(kind)
-    # Quantisation looks for the stock class name in a config, and ours names the package too.
+    # To fold a batch norm into the convolution before it, quantisation looks for the class name
+    # "BatchNormalization" in the model's config. Ours is "tf_syncnorm>BatchNormalization".
     patches.wrap(_TRANSFORMER, "ModelTransformer._match_layer", match_as_stock)

@@ -149,7 +149,8 @@ def _trial(devices: tuple[str, ...]) -> None:
         for rank, device in enumerate(devices):
             with tf.device(device):
                 messages.append([tf.identity(rows[rank]) for rows in values])
-            _freshness(device)  # A trace cannot make it later.
+            # Make the flag for the real steps now: a trace may not create a variable.
+            _freshness(device)
             flags.append(_Freshness(device).flag)
 
         @tf.function(autograph=False)

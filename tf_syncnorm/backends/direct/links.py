@@ -30,7 +30,7 @@ _UNSAVEABLE = (
 
 
 class Route(enum.IntEnum):
-    """As in `exchange_link.h`."""
+    """How a link's messages travel. The values are those of `exchange_link.h`."""
 
     UNDECIDED = 0
     DIRECT = 1
@@ -38,7 +38,7 @@ class Route(enum.IntEnum):
 
 
 class Place(NamedTuple):
-    """Replica `replica` of `replicas` shares its statistics within a run of `size` of them."""
+    """This is replica `replica` of `replicas`, in a group of `size` consecutive ones."""
 
     replica: int
     replicas: int
@@ -86,7 +86,9 @@ class Link:
         gradients.vectorize_elementwise("SyncNormExchange")
         gradients.vectorize_elementwise("SyncNormReadOffers")
         _links.append(self)
-        # A process that fails may not die: the engine's own exit handler can wait for the others.
+        # Peers notice a process that has died. But one that has failed may live on, because
+        # Horovod's or TensorFlow's own exit handler waits for those very peers. So we tell them
+        # first.
         atexit.register(self.leave)
 
     @property
@@ -104,7 +106,12 @@ class Link:
         return "Another process cannot use the direct exchange. The report there says why."
 
     def exchange(self, message: tf.Tensor, about: str) -> tuple[tf.Tensor, tf.Tensor]:
-        """The total and 1; or the message that `complete` must all-reduce, and 0."""
+        """Tries to add `message` in shared memory. Errors call it `about`.
+
+        Returns the total and 1 if it could. Otherwise it returns the message, with this replica's
+        offer to share memory in its header, and 0. `complete` then sends that through the
+        all-reduce.
+        """
         if not tf.executing_eagerly():
             effects.forbid_saving(_UNSAVEABLE)
             self._count_calls()
@@ -114,7 +121,8 @@ class Link:
                 link=self.index,
                 about=about,
                 first_replica=self.place.members[0],
-                # If XLA refuses this op in an earlier trace, its error shows the name.
+                # If a user compiles a function around this trace, XLA's error shows the op's name.
+                # So the name gives the cure.
                 name="syncnorm_needs_jit_compile_False",
             )
         return value, added

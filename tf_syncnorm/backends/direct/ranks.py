@@ -28,7 +28,11 @@ def router(hvd: Any, size: int) -> Router:
 
 
 def watch_early() -> None:
-    """A `hvd.join()` that is traced before Horovod is watched would never tell the links."""
+    """Patches `hvd.join()` as soon as there is a layer, before the first message makes a link.
+
+    A `hvd.join()` that was traced before the patch would never tell the links that its rank sits
+    out.
+    """
     if "horovod.tensorflow" in sys.modules:
         with contextlib.suppress(ImportError):  # Only training needs it, and will raise it.
             private_horovod.watch(_sit_out, _leave)
@@ -46,7 +50,12 @@ def groups_may_be_local(hvd: Any, size: int) -> bool:
 
 
 def _hindrance(hvd: Any, place: Place) -> str | None:
-    """Host names are only a hint, which spares a cluster's GPUs the copies to the host."""
+    """Why these ranks should not even try to share memory, or None.
+
+    Horovod tells ranks of one machine by their host's name. That is no proof, which the links seek.
+    It only spares a real cluster the trial, whose ops would copy each message from the GPU to the
+    host and back.
+    """
     if _elastic():
         return _ELASTIC
     if place.size == 1:

@@ -13,10 +13,11 @@ APART = "The replicas do not all lie on one machine, to judge by the names of th
 
 
 class Router(NamedTuple):
-    """Adds a sealed message among the `place.members`, around the all-reduce where it can.
+    """Adds a message among `place.members`: in shared memory if it can, else by the all-reduce.
 
     Attributes:
-        link: Or, if this process does not offer to exchange directly, the reason.
+        place: This replica, and those that share its statistics.
+        link: Its end of the direct exchange. If this process cannot offer one, the reason.
     """
 
     place: Place
@@ -45,10 +46,9 @@ class Router(NamedTuple):
 
         def in_own_row(message: tf.Tensor) -> tf.Tensor:
             written = np.zeros([replicas // size, message.shape[0]], bool)
+            written[replica // size] = True
             # The whole job must agree on these fields, so each replica adds its own to every row.
-            written[replica // size] = written[:, headers.KEY_PROPOSAL] = written[
-                :, headers.SEATED
-            ] = True
+            written[:, headers.KEY_PROPOSAL] = written[:, headers.SEATED] = True
             table = kept(message[None], tf.constant(written))
             return tf.reshape(all_reduce(tf.reshape(table, [-1])), table.shape)[replica // size]
 

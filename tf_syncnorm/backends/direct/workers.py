@@ -22,25 +22,27 @@ def router(context: tf.distribute.ReplicaContext, size: int) -> Router:
         return Router(place, cause)
     own = _links.setdefault(context.strategy, {})
     if place not in own:
-        # Each call of a function draws keys for its collectives, so the workers must make the same.
+        # Workers draw instance keys at each call of a traced function, so they must all make the
+        # same calls in any case. The link can then treat a difference as an error.
         own[place] = Link(place, steps_agree=True)
     return Router(place, own[place])
 
 
-def all_sum(way: Router, message: tf.Tensor, about: str, all_reduce: AllReduce) -> tf.Tensor:
+def all_sum(via: Router, message: tf.Tensor, about: str, all_reduce: AllReduce) -> tf.Tensor:
     """`way.all_sum`, such that no replica of this worker holds up another."""
-    link = way.usable_link
+    link = via.usable_link
     exchanged = _exchange_at_once(link, message, about) if tf.executing_eagerly() else None
     if link is None:
-        return way.among_members(all_reduce)(message)
+        return via.among_members(all_reduce)(message)
     if exchanged:
-        return link.complete(exchanged[0], exchanged[1], way.among_members(all_reduce))
+        return link.complete(exchanged[0], exchanged[1], via.among_members(all_reduce))
 
     def send(message: tf.Tensor) -> tf.Tensor:
-        # In program order, one replica's op would wait for another's, which waits for its message.
+        # The op blocks until every replica has sent. A `tf.function` would run the ops of this
+        # worker's replicas one after the other, so the first would wait for ever.
         with private_ordering.out_of_program_order():
             exchanged = link.exchange(message, about)
-        return link.complete(*exchanged, way.among_members(all_reduce))
+        return link.complete(*exchanged, via.among_members(all_reduce))
 
     return private_ordering.in_turn(send, message, chain=f"link{link.index}")
 
@@ -68,7 +70,11 @@ def _exchange_at_once(link: Link | None, message: tf.Tensor, about: str) -> Any:
 
 
 def _on_one_host(strategy: tf.distribute.Strategy, place: Place) -> bool:
-    """Only a hint, which spares a cluster's GPUs the copies to the host. The links seek proof."""
+    """Whether the members' addresses name one host. That is no proof that they share memory.
+
+    The links seek that proof. This hint only spares a real cluster the trial, whose ops would copy
+    each message from the GPU to the host and back.
+    """
     addresses, local = (
         private_cluster.worker_addresses(strategy),
         len(strategy.extended.worker_devices),

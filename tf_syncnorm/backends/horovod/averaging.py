@@ -11,7 +11,11 @@ from tf_syncnorm.backends.horovod import private_step
 
 
 def check(layer: Any) -> None:
-    """Keras's `load_model` gives a plain optimizer. A user's own step may average in other ways."""
+    """Raises if Keras's own `train_step` is about to apply an optimizer that does not average.
+
+    It happens when a model is loaded with Keras's `load_model`, which gives a plain optimizer. A
+    user's own step may average its gradients in some other way, so we say nothing there.
+    """
     hvd = horovod.running()
     if not (hvd and hvd.size() > 1 and layer.synchronized and layer.backend in ("auto", "horovod")):
         return
@@ -28,5 +32,8 @@ def check(layer: Any) -> None:
 
 
 def _is_plain(optimizer: Any) -> bool:
-    """Horovod's classes take the name and the module of the one that they wrap."""
+    """Whether Horovod has not wrapped it.
+
+    Horovod's class takes the name and the module of the one that it wraps, so only a method tells.
+    """
     return is_stock(type(optimizer)) and not hasattr(optimizer, "register_local_var")

@@ -16,7 +16,10 @@ from tf_syncnorm.core.passes import Phase
 
 
 class Ranks:
-    """Size and rank are read when the step runs, so a traced step survives a resize."""
+    """All of Horovod's ranks.
+
+    An elastic job changes its size between steps, so a traced step reads size and rank through ops.
+    """
 
     remote = True
 
@@ -38,14 +41,16 @@ class Ranks:
         return self.hvd.rank_op()
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
-        # Horovod pairs messages by name. Layers of one width share theirs, so ranks at different
-        # layers meet and fail on the header, where they would otherwise wait for ever.
-        # `hvd.elastic.run` recovers only from an error that says "HorovodAllreduce". Any
-        # other it swallows, and training ends as if it were complete.
+        # Horovod pairs messages by name, so ranks that sent different names would wait for ever.
+        # Layers of one width therefore share a name: ranks at different layers then meet, and fail
+        # the check of the header. The name starts as it does because `hvd.elastic.run` recovers
+        # only from an error that says "HorovodAllreduce" (horovod/tensorflow/elastic.py). It
+        # swallows any other, and training ends as if it were complete.
         name = f"HorovodAllreduce_syncnorm_{message.dtype.name}_{self.caller.width}_{phase.order}"
         nested = self.graph.building_function and self.graph.outer_graph.building_function
         if nested and tf.compat.v1.get_default_graph() is not self.graph:
-            # The backward graphs of several nested functions may run at the same time.
+            # The backward graphs of several nested functions may run at the same time, and Horovod
+            # refuses a name that is still under way. So there, each layer has its own.
             name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"
         about, all_reduce = message_name(self.caller, phase), _named_all_sum(name, message.dtype)
         total = private_ordering.in_turn(
@@ -68,7 +73,7 @@ class Group(Ranks):
 
 
 class Aside(Ranks):
-    """All ranks, for a message that no output waits for. Those of different widths overlap."""
+    """All ranks, for a message that no output waits for. Those of different widths may overlap."""
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         # Horovod refuses a name that is still under way, so messages of one name take turns.
@@ -79,18 +84,25 @@ class Aside(Ranks):
 
 @functools.cache
 def _named_all_sum(name: str, dtype: tf.DType) -> Any:
-    """In a graph of its own the op keeps `name`, whether a rank runs eagerly, in a
-    `tf.function`, or in a retraced one."""
+    """A function that all-reduces a vector under exactly this name.
+
+    Horovod takes the name from the op, and a graph adds a number to each name that it has seen
+    before. In a function of its own, the op has the same name whether a rank runs eagerly, traces
+    or retraces.
+    """
     hvd = require()
-    # Or `tape.jacobian` would send its rows at once, all under one name.
+    # Otherwise `tape.jacobian` would call the op once for each row, side by side, and Horovod would
+    # refuse the repeated name.
     gradients.vectorize_elementwise("HorovodAllreduce")
 
     def all_sum(tensor: tf.Tensor) -> tf.Tensor:
-        # Horovod's op is stateless. Between two stateful ones it runs in program order, so
-        # a name can be reused, and it is never merged or pruned on one rank alone. The link must
-        # carry data: TensorFlow ignores a control edge when it folds an op on constants.
-        # A slice from 0 shares its input's memory, and reads its start on the host. A factor
-        # would be copied to a GPU, which TensorFlow does only once that GPU has drained.
+        # Horovod registers its op as stateless (horovod/tensorflow/mpi_ops.cc), so TensorFlow may
+        # reorder it, merge it with an equal one, or prune it on one rank alone. We put it between
+        # two stateful ops, which run in program order. The first link must carry data, because
+        # TensorFlow ignores a control edge when it folds an op whose inputs are constants. A slice
+        # from 0 does that for free: it shares its input's memory, and reads its start on the host.
+        # To multiply by 1 would copy that factor to the GPU, which TensorFlow does only once the
+        # GPU has drained.
         tensor = tf.slice(tensor, tf.minimum(hvd.size_op(), [0]), [-1])
         total = hvd.allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
         with tf.control_dependencies([total]):

@@ -19,7 +19,8 @@ from tf_syncnorm.core.passes import Phase
 class Collective:
     """Replicas that do not all meet in Python: those of several workers, or of a compiled step.
 
-    With `per_group`, they are this replica's run of so many. That needs `launches_own_all_reduce`.
+    With `per_group`, the messages are added only within this replica's group of so many consecutive
+    replicas. That needs `launches_own_all_reduce`.
     """
 
     remote = True
@@ -37,7 +38,9 @@ class Collective:
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         if not (router := self.router):
-            if self._inner:  # In a session's graph.
+            # With a `tf.compat.v1.Session`, there is no router, but an inner graph still needs its
+            # keys.
+            if self._inner:
                 return self._inner.all_reduce_for(message, phase.order)(message)
             return self.meeting.all_reduce(message)
 
@@ -60,7 +63,7 @@ class Collective:
 
 
 def launches_own_all_reduce(context: tf.distribute.ReplicaContext) -> bool:
-    """Whether we launch the all-reduce between workers ourselves, and so can also leave it out."""
+    """Whether we launch the all-reduce ourselves, and so may use the direct exchange instead."""
     eager = tf.compat.v1.executing_eagerly_outside_functions() and not tracing.in_xla()
     return (
         eager

@@ -28,7 +28,9 @@ class InProcess:
         parts, strategy = self.meeting(message, phase)[self._members], self.context.strategy
         if gpus.serves(self.devices):
             return gpus.all_sum(self.devices, self.rank, parts)
-        # A collective would cost logical CPUs more than a small layer, and an eager one leaks.
+        # Each replica can simply add the tensors that it saw at the meeting. On logical CPUs that
+        # is far cheaper than a collective op. An eager collective would leak a key each time, and
+        # the strategy's collective cannot add within a group.
         grouped = len(parts) < strategy.num_replicas_in_sync
         if grouped or devices.shares_memory(strategy) or tf.executing_eagerly():
             return _total(parts)

@@ -1,14 +1,27 @@
 """Chooses the instance keys of the messages between workers, so that memory stays flat.
 
-TensorFlow draws a new key for each collective at each step, and keeps a record of every key for
-ever. Keys that were simply fixed would turn its errors into hangs: workers that reach different
-layers would wait under different keys, and a step that failed leaves requests behind under its own.
+TensorFlow pairs one worker's all-reduce with another's by a number, the instance key. It draws a
+new key for each all-reduce at each step (tensorflow/python/distribute/cross_device_utils.py), and
+keeps a record of every key for ever. With two messages for each layer, a long job runs out of
+memory.
 
-So the first message of a traced `strategy.run` keeps its new key, and says under which keys these
-messages were last all sent. If all replicas say the same, they have sent these very messages
-together, and each has finished with those keys. Only then do the other messages use them again.
+To fix each message's key once and for all would turn errors into hangs. Workers that have reached
+different layers would wait under different keys, and never meet to compare their headers. And a
+step that fails leaves requests behind under its keys, which the next step's messages would be
+paired with.
 
-`padded.py` serves the messages that do not lie in the replica's own graph.
+So keys are used again only when the workers have agreed that it is safe:
+
+  1. The first message of a step always takes a new key, under which the workers meet whatever
+     has happened before. Its header carries a proposal: the keys with which this replica last
+     finished the same sequence of messages, or zeros if it has none or its last try failed.
+  2. The total shows each replica whether all have proposed the same keys. If so, they once sent
+     these very messages together, and none has a request left under those keys.
+  3. The step's other messages then use the proposed keys. Otherwise they use their new ones.
+  4. When all totals have arrived, the replica records the keys that it used, to propose them.
+
+A step thus leaks one key, and not one for each message. This serves a traced `strategy.run`.
+`padded.py` serves eager steps, and the messages inside loops, branches and nested functions.
 """
 
 import functools
@@ -25,80 +38,107 @@ from tf_syncnorm.core import headers
 # Returns the total of a message, for which it may use the all-reduce that it is given.
 Send = Callable[[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], tf.Tensor]
 # Returns the total, given the key for any all-reduce and the message.
-_Under = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+_SendWithKey = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
-# Each run of the strategy has new threads.
+# `strategy.run` starts a new thread for each replica, so this state lasts for one trace of it.
 _replica = threading.local()
 
 
 def all_sum(
     context: tf.distribute.ReplicaContext, sealed: tf.Tensor, among: int, send: Send
 ) -> tf.Tensor:
-    """The total of a message in the replica's own graph, `among` a run of so many replicas."""
+    """The total of `sealed`, a message with its header, in the graph of `strategy.run` itself.
+
+    `among` is the number of replicas that add it: all of them, or those of this replica's group.
+    """
     if not (hasattr(_replica, "keys") and _replica.keys.is_unbroken):
         _replica.keys = private_collectives.KeyRun(context)
-    keys, outline = _replica.keys, _outline(sealed, among)
+    keys, signature = _replica.keys, _signature(sealed, among)
 
-    def under(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
+    def send_with_key(key: tf.Tensor, message: tf.Tensor) -> tf.Tensor:
         return send(message, functools.partial(private_collectives.all_sum, context, key=key))
 
-    # A group's direct message adds only its own members' claims, and so cannot speak for the job.
-    runs = vars(_replica).setdefault("runs", {})
-    if run := runs.get(among):
-        return run.follow(sealed, outline, keys, under)
-    if sealed.dtype != tf.float64:
-        return under(keys.take(), sealed)
-    run = runs[among] = _Step(context, sealed, outline, keys.take(), under)
-    private_threads.on_return(lambda: runs.pop(among).finish())
-    return run.totals[0]
+    # A group may add its message in shared memory, where only its own members' proposals are
+    # counted. That says nothing about the rest of the job, so the messages of each group size make
+    # their own agreement.
+    steps = vars(_replica).setdefault("runs", {})
+    if step := steps.get(among):
+        return step.send_next(sealed, signature, keys, send_with_key)
+    if sealed.dtype != tf.float64:  # Only float64 adds proposals exactly.
+        return send_with_key(keys.take(), sealed)
+    step = steps[among] = _Step(context, sealed, signature, keys.take(), send_with_key)
+    private_threads.on_return(lambda: steps.pop(among).finish())
+    return step.totals[0]
 
 
 class _Step:
     """One replica's part in one trace of `strategy.run`. Making it sends the first message."""
 
-    # The first key of the last run and a checksum of the rest, or zeros if it did not finish.
-    # Traces for other image sizes send the same messages, and so `finish` finds the same note.
-    _found: tf.Tensor
+    # The record holds the first key of the last step and a checksum of the others. Which record is
+    # ours depends on all of the step's messages, so only `finish` can look it up. That is early
+    # enough, because the function takes it at each call. Traces for other image sizes send the same
+    # messages, and share the record.
+    _own_record: tf.Tensor
 
     def __init__(
-        self, context: Any, sealed: tf.Tensor, outline: Hashable, key: tf.Tensor, under: _Under
+        self,
+        context: Any,
+        sealed: tf.Tensor,
+        signature: Hashable,
+        key: tf.Tensor,
+        send_with_key: _SendWithKey,
     ) -> None:
-        self._context, self._sent = context, [outline]
-        self._note = private_captures.at_call(lambda: self._found, tf.resource)
+        self._context, self._sent = context, [signature]
+        self._record = private_captures.at_call(lambda: self._own_record, tf.resource)
         with tf.device("CPU:0"):
-            first, checksum = key_records.read(self._note)
-            with tf.control_dependencies([key_records.write(self._note, 0 * first, 0 * checksum)]):
-                claim = key_records.claim(
+            first, checksum = key_records.read(self._record)
+            # The record is erased until `finish`, so a step that fails leaves nothing to propose.
+            with tf.control_dependencies(
+                [key_records.write(self._record, 0 * first, 0 * checksum)]
+            ):
+                proposal = key_records.proposal(
                     first // key_records.DIGIT, first % key_records.DIGIT, checksum
                 )
-        total = under(key, headers.with_key_proposal(sealed, claim))
-        claims = total[headers.KEY_PROPOSAL]
+        total = send_with_key(key, headers.with_key_proposal(sealed, proposal))
+        proposals = total[headers.KEY_PROPOSAL]
         with tf.device("CPU:0"):
-            agreed = key_records.all_made(claim, claims, context.num_replicas_in_sync) & (first > 0)
-            # The keys of a trace lie at the same distances from its first in every step.
+            agreed = key_records.all_proposed(proposal, proposals, context.num_replicas_in_sync) & (
+                first > 0
+            )
+            # Every step draws its new keys at the same distances from its first one. So one number,
+            # added to each new key, gives the key that the same message had in the recorded step.
             self._shift = tf.where(agreed, tf.cast(first, tf.int32) - key, 0)
         self._keys, self.totals = [key + self._shift], [total]
 
-    def follow(
-        self, sealed: tf.Tensor, outline: Hashable, keys: private_collectives.KeyRun, under: _Under
+    def send_next(
+        self,
+        sealed: tf.Tensor,
+        signature: Hashable,
+        keys: private_collectives.KeyRun,
+        send_with_key: _SendWithKey,
     ) -> tf.Tensor:
-        self._sent.append(outline)
+        self._sent.append(signature)
         self._keys.append(keys.take(self._shift))
-        self.totals.append(under(self._keys[-1], sealed))
+        self.totals.append(send_with_key(self._keys[-1], sealed))
         return self.totals[-1]
 
     def finish(self) -> None:
-        self._found = key_records.handle(self._context, tuple(self._sent))
+        """Records the step's keys once all of its totals have arrived."""
+        self._own_record = key_records.handle(self._context, tuple(self._sent))
         keys = tf.stack(self._keys)
         with tf.device("CPU:0"):
             keys = tf.cast(keys, tf.float64)
             checksum = tf.reduce_sum(tf.square(keys - keys[0])) % key_records.DIGIT
             with tf.control_dependencies(self.totals):
-                key_records.write(self._note, keys[0], checksum)
+                key_records.write(self._record, keys[0], checksum)
 
 
-def _outline(sealed: tf.Tensor, among: int) -> Hashable:
-    """A key serves one length and dtype. Other collectives may draw keys between the messages."""
+def _signature(sealed: tf.Tensor, among: int) -> Hashable:
+    """What must be the same in two steps for a message to take over the other's key.
+
+    TensorFlow ties a key to one length and one dtype. The last two entries count the keys that were
+    drawn before it, ours and those of other collectives, and so fix its distance from the first.
+    """
     return (
         sealed.shape[0],
         among,

@@ -18,7 +18,13 @@ from tf_syncnorm.core.passes import Phase
 
 
 class Meeting:
-    """Where the replicas of this process meet in Python, for each message of one call."""
+    """Where the replicas of this process meet in Python, for each message of one call.
+
+    A strategy runs each replica's function in a thread of its own, one at a time, and `merge_call`
+    holds each until all have come. There we see every replica's message and who sent it. So within
+    one process we can name replicas that are at different layers while the step is traced, with no
+    header.
+    """
 
     def __init__(self, caller: Caller, context: tf.distribute.ReplicaContext) -> None:
         self.caller, self.context, self.call = caller, context, object()
@@ -29,7 +35,8 @@ class Meeting:
             with self._possible():
                 arrivals = self.context.merge_call(_collect, (_Arrival(self, message, phase),))
         except Exception as error:
-            # The strategy has its own error by now, which names no layer.
+            # If another replica has finished without this message, the strategy raises an error of
+            # its own, which we cannot change and which names no layer. So we log the name.
             if phase.order and private_threads.left_waiting(error):
                 logger.warning(
                     f"{message_name(self.caller, phase)} never had an answer. {SAME_LOSSES}"
@@ -89,7 +96,11 @@ class _Arrival:
 
     @property
     def label(self) -> Any:
-        """The replicas of a call have shared the first one's `call` since their forward message."""
+        """What must be equal on all replicas: the layer, and for a backward message also the call.
+
+        A layer may be called twice in a step. At its forward message, every replica adopts the
+        first one's `call` object, so the backward messages of one call hold the same object.
+        """
         return self.sender.caller.identity, self.phase.order and (self.phase, self.sender.call)
 
 

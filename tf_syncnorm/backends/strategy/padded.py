@@ -1,8 +1,11 @@
 """Keeps memory flat between workers where `instance_keys.py` cannot know a step's messages.
 
 That is so in an eager step, and in an inner graph: that of a loop, a branch or a nested function.
-A key serves one length only. So these messages are padded to one length, and go one after the other
-under one key. Different layers then still meet, and fail the check of their headers.
+There, all messages go one after the other under one instance key. TensorFlow ties a key to one
+length, so each is padded to a common one. Workers that have reached different layers then still
+meet, and fail the check of their headers.
+
+  | message, with its header | zeros | proposal of its length (2) | proposal of a key (3) |
 """
 
 import functools
@@ -14,38 +17,54 @@ import tensorflow as tf
 from tf_syncnorm.backends import private_captures, private_ordering
 from tf_syncnorm.backends.strategy import key_records, private_collectives
 
-_LEAST = 2**13  # The forward message of 2,048 channels fits.
-_CLAIMS = 2 + 3  # To a length, and to a key.
+_SHORTEST = 2**13  # The forward message of 2,048 channels fits.
+# The values at the end of a padded message: see the picture above.
+_PROPOSALS = 2 + 3
 
 
 def all_sum_eagerly(context: tf.distribute.ReplicaContext, sealed: tf.Tensor) -> tf.Tensor:
-    """No error can cancel an eager collective, so its key is fixed. TensorFlow's are positive."""
-    room = _room(sealed)
-    send = functools.partial(private_collectives.all_sum_eagerly, context, key=-room)
-    return _exchange(send, sealed, room, 0.0, context.num_replicas_in_sync)[0]
+    """The total, under a key that never changes.
+
+    An eager all-reduce is the only op that runs, so no other op's error can cancel it and leave a
+    request behind. The key is minus the padded length, since those that TensorFlow draws are
+    positive.
+    """
+    padded_length = _padded_length(sealed)
+    send = functools.partial(private_collectives.all_sum_eagerly, context, key=-padded_length)
+    return _send_padded(send, sealed, padded_length, 0.0, context.num_replicas_in_sync)[0]
 
 
 class InnerSum:
-    """The all-reduces of one call in an inner graph. Its first message is its longest.
+    """The all-reduces of one call of a layer in an inner graph, forward and backward.
 
-    An error elsewhere in a step cancels a collective, and leaves requests behind under its key. So
-    the first message in each call of the outermost function takes a new key, and names the kept
-    one, unless its last use did not end. The others use the kept key if all replicas named it.
+    In a graph, an error elsewhere in the step can cancel an all-reduce, which leaves a request
+    behind under its key. So one key cannot serve for ever. Each time that the outermost function is
+    called, its first such message takes a new key, and proposes the key that was kept from earlier
+    calls. If all replicas propose the same, the later messages use the kept key. Otherwise the new
+    key becomes the kept one. A replica whose last message never ended proposes 0, which never
+    counts as agreement.
     """
 
     def __init__(self, context: tf.distribute.ReplicaContext) -> None:
         self._context, self._arguments = context, dict[int, list[tf.Tensor]]()
 
     def all_reduce_for(self, sealed: tf.Tensor, order: int) -> Callable[[tf.Tensor], tf.Tensor]:
-        """`order` counts the derivatives. Each lies in the gradient of the last one's graph."""
+        """The all-reduce for the forward message (`order` 0), or for that of its n-th derivative.
+
+        Each derivative lies in the gradient of the graph before it, and can reach a tensor only
+        through that graph. So each order hands the key and the resources on to the next. The
+        forward message is the longest, and sets the padded length for all.
+        """
         if not self._arguments:
-            self._room = _room(sealed)
-            # The new key of the latest call, and the kept key, which is 0 while a message is out.
-            note = key_records.handle(context := self._context, self._room)
+            self._padded_length = _padded_length(sealed)
+            # The record holds the new key of the function's latest call, by which a message knows
+            # whether it is that call's first. It also holds the kept key, or 0 while a message is
+            # out.
+            record = key_records.handle(context := self._context, self._padded_length)
             new_key = private_captures.at_call(
-                lambda: private_collectives.next_key(context), tf.int32, f"key_{id(note)}"
+                lambda: private_collectives.next_key(context), tf.int32, f"key_{id(record)}"
             )
-            self._arguments[0] = [new_key, note, private_collectives.token(context)]
+            self._arguments[0] = [new_key, record, private_collectives.token(context)]
         arguments = self._arguments[order + 1] = private_collectives.for_gradients(
             *self._arguments[order]
         )
@@ -53,37 +72,45 @@ class InnerSum:
             lambda: private_collectives.apart(self._send)(own, *arguments)
         )
 
-    def _send(self, sealed: tf.Tensor, new_key: tf.Tensor, note: Any, token: Any) -> tf.Tensor:
+    def _send(self, sealed: tf.Tensor, new_key: tf.Tensor, record: Any, token: Any) -> tf.Tensor:
         with tf.device("CPU:0"):
-            last, kept = key_records.read(note)
+            last, kept = key_records.read(record)
             new = tf.cast(new_key, tf.float64)
-            with tf.control_dependencies([key_records.write(note, new, 0 * kept)]):
+            with tf.control_dependencies([key_records.write(record, new, 0 * kept)]):
                 key = tf.cast(tf.where(last == new, kept, new), tf.int32)
         send = functools.partial(private_collectives.all_sum, self._context, key=key, token=token)
-        total, agreed = _exchange(
-            send, sealed, self._room, kept, self._context.num_replicas_in_sync
+        total, agreed = _send_padded(
+            send, sealed, self._padded_length, kept, self._context.num_replicas_in_sync
         )
         with tf.device("CPU:0"):
-            key_records.write(note, new, tf.where(agreed & (kept > 0), kept, new))
+            key_records.write(record, new, tf.where(agreed & (kept > 0), kept, new))
         return total
 
 
-def _exchange(
-    send: Callable[[tf.Tensor], tf.Tensor], sealed: tf.Tensor, room: int, key: Any, replicas: int
+def _send_padded(
+    send: Callable[[tf.Tensor], tf.Tensor],
+    sealed: tf.Tensor,
+    padded_length: int,
+    key: Any,
+    replicas: int,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The total, and whether all replicas named `key`."""
+    """The total, and whether all replicas have proposed `key`."""
     length = sealed.shape[0]
     to_length, to_key = (
-        key_records.claim(length),
-        key_records.claim(key // key_records.DIGIT, key % key_records.DIGIT),
+        key_records.proposal(length),
+        key_records.proposal(key // key_records.DIGIT, key % key_records.DIGIT),
     )
-    padding = tf.zeros(room - _CLAIMS - length, tf.float64)
+    padding = tf.zeros(padded_length - _PROPOSALS - length, tf.float64)
     total = send(tf.concat([tf.cast(sealed, tf.float64), padding, to_length, to_key], 0))
-    alike = key_records.all_made(to_length, total[-_CLAIMS:-3], replicas)
-    # If the lengths differ, the total has no senders, which fails the check of its header.
+    alike = key_records.all_proposed(to_length, total[-_PROPOSALS:-3], replicas)
+    # Messages of different lengths come from different layers. A total of zeros then says that
+    # nobody sent it, which fails the check of its header with the layer's name.
     own = total[:length] * tf.cast(alike, tf.float64)
-    return tf.cast(own, sealed.dtype), alike & key_records.all_made(to_key, total[-3:], replicas)
+    return tf.cast(own, sealed.dtype), alike & key_records.all_proposed(
+        to_key, total[-3:], replicas
+    )
 
 
-def _room(sealed: tf.Tensor) -> int:
-    return int(max(_LEAST, 2 ** (sealed.shape[0] + _CLAIMS - 1).bit_length()))
+def _padded_length(sealed: tf.Tensor) -> int:
+    """A power of two, so that a model needs few lengths, and so few keys."""
+    return int(max(_SHORTEST, 2 ** (sealed.shape[0] + _PROPOSALS - 1).bit_length()))

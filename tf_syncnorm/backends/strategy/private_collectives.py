@@ -1,4 +1,10 @@
-"""The all-reduce beneath a strategy, which pairs messages by an instance key."""
+"""The private all-reduce beneath a strategy, which lets us choose its instance key.
+
+A strategy has a `CollectiveReplicaLauncher` for each of its local devices
+(tensorflow/python/distribute/cross_device_utils.py). The launcher draws a key for each all-reduce,
+by which the replicas pair them, and holds a token, by which a `tf.function` orders them.
+`instance_keys.py` says why we choose the keys.
+"""
 
 import copy
 import threading
@@ -23,7 +29,7 @@ Key: TypeAlias = int | tf.Tensor
 @names.in_tensorflow("distribute.mirrored_strategy", "_cross_device_ops", "_collective_ops")
 @names.in_tensorflow("distribute.distribute_lib", "_replica_id")
 def available(context: Any) -> bool:
-    """Whether the strategy reduces through collective ops, and their launcher is where it was."""
+    """Whether the strategy reduces through collective ops. `ReductionToOneDevice` does not."""
     try:
         own = _launcher(context)
         _ = own._collective_keys.get_instance_key, own._group_key, own._device
@@ -35,9 +41,9 @@ def available(context: Any) -> bool:
 def kept_key(context: Any) -> tf.Tensor:
     """A key that is drawn at a function's first call, and used again at the later ones.
 
-    TensorFlow keeps a record of every key for ever. Within one process a key is free again once
-    its call has ended, however it ended. The calls in one outer function take turns, and
-    those on other threads get keys of their own.
+    TensorFlow keeps a record of every key for ever, so a new one at each step would leak. Within
+    one process, a key is free again once the function's call has ended, however it ended, and the
+    replicas need no agreement. Calls on two threads could overlap, so each thread draws its own.
     """
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return next_key(context)
@@ -73,7 +79,7 @@ class KeyRun:
         return drawn_so_far() == self._drawn
 
     def take(self, shift: tf.Tensor | None = None) -> tf.Tensor:
-        """The next key, plus any `shift`, for one op at most."""
+        """The next key, plus any `shift`. The sum with each `shift` is made once, to save ops."""
         first, offset = self._first, self.count
         self.count += 1
         if shift is not None:
@@ -98,7 +104,11 @@ def all_sum(context: Any, tensor: tf.Tensor, key: Key, token: tf.Tensor | None =
 
 
 def all_sum_eagerly(context: Any, tensor: tf.Tensor, key: Key) -> tf.Tensor:
-    """Eager replicas take turns, and a collective blocks, so they must all launch it at once."""
+    """The same in an eager step.
+
+    Eager replicas run one at a time, and an all-reduce blocks until all have joined it. The first
+    would wait for ever, so they meet in a `merge_call`, which launches it for all of them at once.
+    """
 
     def launch(_: Any, tensors: Any) -> Any:
         reducer = copy.copy(_reducer(context))
@@ -113,7 +123,9 @@ def all_sum_aside(context: Any, tensor: tf.Tensor) -> tf.Tensor:
     launcher = _launcher(context)
     if launcher._options.implementation.name == "NCCL":
         return all_sum(context, tensor, next_key(context))
-    # With no token at all, a function would make each replica wait for the one before it.
+    # A `tf.function` runs the stateful ops that take no resource in one sequence, across devices,
+    # so one replica's all-reduce would wait for another's and never end. A new variable, as the
+    # token, orders this one after nothing.
     with tf.name_scope(private_ordering.ASIDE):
         return all_sum(context, tensor, next_key(context), zeros(1, launcher._device))
 
@@ -124,18 +136,22 @@ def token(context: Any) -> tf.Tensor:
 
 
 def for_gradients(key: tf.Tensor, *resources: tf.Tensor) -> list[tf.Tensor]:
-    """A gradient's graph can reach these only through the graph that it differentiates.
+    """The key and the resources as tensors of the current graph, for the graph of its gradient.
 
-    The key is copied, because a tape's backward function drops a value that comes at call time.
+    A gradient's graph can capture only tensors of the graph that it differentiates. The key is
+    copied, because a tape's backward function is not handed the values that a function takes at its
+    call.
     """
     return [tf.identity(key), *map(tf.compat.v1.get_default_graph().capture, resources)]
 
 
 @names.in_tensorflow("eager.polymorphic_function.attributes", "_noinline")
 def apart(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """`function`, outside the frame of any loop that calls it.
+    """`function`, as a call that TensorFlow does not inline into a loop around it.
 
-    Collectives in a loop pair up only if the loops have one name, and each replica's has its own.
+    Inside a `tf.while_loop`, two collectives pair up only if their loops' frames have the same
+    name. Each replica's loop has its own name, so they would hang. A function that is not inlined
+    starts a new frame.
     """
     return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
@@ -147,6 +163,7 @@ def zeros(size: int, device: str) -> tf.Tensor:
 
 
 def _with_key(launcher: Any, key: Key, token: tf.Tensor | None = None) -> Any:
+    """A copy of `launcher` that uses this key, and this token if one is given."""
     own = copy.copy(launcher)
     own._next_instance_key = lambda: key
     if token is not None:

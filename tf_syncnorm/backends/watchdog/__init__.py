@@ -29,7 +29,8 @@ from tf_syncnorm.backends.watchdog.private_waits import abort_collectives, runni
 from tf_syncnorm.core.native import library
 
 TIMEOUT = "TF_SYNCNORM_TIMEOUT"
-# Seconds: before a wait is reported; between looks; for a step to fail once it is aborted.
+# In seconds: how long a message may wait before it is logged, how often the thread looks, and how
+# long an aborted step has to fail before the process is ended.
 PATIENCE, PERIOD, GRACE = 30.0, 1.0, 5.0
 _MOVED = 0  # The slot that every message sets, and the thread clears.
 
@@ -55,7 +56,11 @@ class Watchdog:
         atexit.register(self._finish)
 
     def watch(self, text: str) -> "_Watch":
-        """For the message that `text` describes. After very many texts, they share slots."""
+        """The flag for the message that `text` describes. "{state}" in it stands for what has
+        happened.
+
+        There is a fixed number of slots, so after very many texts, a report may name another layer.
+        """
         slot = self._slots.setdefault(text, 1 + len(self._slots) % (library.SLOTS - 1))
         self._texts[slot] = text
         return _Watch(self, slot)
@@ -72,7 +77,10 @@ class Watchdog:
             return self._set(table, {_MOVED: 1, slot: int(waiting)})
 
     def _table_in_graph(self) -> tf.Tensor:
-        """Found by name, since the gradient of a `tf.cond` or a loop cannot capture a resource."""
+        """The table's handle, as an op of the current graph that finds it by its shared name.
+
+        The gradient of a `tf.cond` or a loop cannot capture a resource from outside.
+        """
         graph = tf.compat.v1.get_default_graph()
         if graph not in self._handles:
             with tf.device(self._table.device):
@@ -161,9 +169,14 @@ def shared() -> Watchdog:
 
 
 def _handle() -> tf.Tensor:
-    """Unlike a variable, the table needs no initialiser, so a stored graph runs anywhere."""
+    """The table of flags.
+
+    A variable would need its initialiser to run first, wherever a stored graph is loaded. A table
+    does not.
+    """
     kinds = {"key_dtype": tf.int64, "value_dtype": tf.int64}
-    # This is the first op that XLA refuses in an earlier trace, and its error shows the name.
+    # If a user compiles a function around a trace that holds our messages, this is the first op
+    # that XLA refuses. Its error shows the op's name, so the name gives the cure.
     name = "syncnorm_needs_jit_compile_False"
     return tf.raw_ops.MutableHashTableV2(shared_name="tf_syncnorm_waiting", name=name, **kinds)
 

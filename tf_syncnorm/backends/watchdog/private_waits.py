@@ -1,4 +1,8 @@
-"""Finds the threads that wait inside TensorFlow, and ends their wait."""
+"""Finds the threads that wait inside TensorFlow, by private function names, and ends their wait.
+
+A program may go for hours without a message, as when it evaluates or prepares data. So the timeout
+counts only the time that a thread spends inside one and the same blocking call.
+"""
 
 import traceback
 from collections.abc import Hashable
@@ -23,7 +27,8 @@ _BLOCKING = (
 @names.in_tensorflow("eager.context", "abort_collective_ops")
 def running_calls() -> list[Hashable]:
     """The blocking calls that threads are in. Each stays equal while it lasts."""
-    # A frame would keep its callers' models alive, and its id is soon reused. So it gets a mark.
+    # We must recognise the same call at the next look. To keep its frame would keep its callers'
+    # models alive, and a frame's id is soon used again. So we leave a mark among its locals.
     return [
         (frame.f_locals.setdefault("__tf_syncnorm_call__", object()), frame.f_lasti)
         for frame in map(_blocking_call, stack.top_frames())

@@ -14,17 +14,17 @@ import tensorflow as tf
 from tf_syncnorm._compat import names, private, stack
 
 Attributes = dict[str, Any]
-Note = Callable[[str, Sequence[Any], Attributes, Sequence[Any]], None]
+OnOp = Callable[[str, Sequence[Any], Attributes, Sequence[Any]], None]
 
 
 _thread = threading.local()
 
 
 @contextlib.contextmanager
-def watching_ops(note: Note) -> Iterator[None]:
-    """Calls `note(type, inputs, attributes, outputs)` after each op of this thread and graph.
+def watching_ops(on_op: OnOp) -> Iterator[None]:
+    """Calls `on_op(type, inputs, attributes, outputs)` after each op of this thread and graph.
 
-    An eager op may be noted twice. The last time, the tapes have recorded it.
+    An eager op may be reported twice. The last time, the tapes have recorded it.
     """
     thread, eager = threading.get_ident(), tf.executing_eagerly()
     own = None if eager else tf.compat.v1.get_default_graph()
@@ -33,7 +33,7 @@ def watching_ops(note: Note) -> Iterator[None]:
         # The threads of a strategy's replicas share one list of callbacks.
         if outputs and named.get("graph") is own and threading.get_ident() == thread:
             attributes = dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
-            note(tf.compat.as_text(kind), inputs, attributes, outputs)
+            on_op(tf.compat.as_text(kind), inputs, attributes, outputs)
 
     if eager:
         _watch_slow_path()
@@ -48,9 +48,11 @@ def watching_ops(note: Note) -> Iterator[None]:
 
 @functools.cache
 def _watch_slow_path() -> None:
-    """An eager op whose arguments need converting, as Keras 3's weights do, takes a slower path.
+    """Reports eager ops once more after the tapes have recorded them, for the whole process.
 
-    That path tells the tapes of the op only after it has run the callbacks.
+    An eager op whose arguments need converting, as Keras 3's weights do, goes through `execute` in
+    tensorflow/python/eager/execute.py. That runs the op callbacks before the tapes are told, so our
+    callback could not yet replace a tape's entry.
     """
     record = private.execute.record_gradient
 
@@ -176,7 +178,9 @@ def _is_first_order(builder: Any) -> bool:
 
 @names.in_tensorflow("framework.ops", "_gradient_function")
 def noticing_gradient(tensor: tf.Tensor, notice: Callable[[Any], None]) -> tf.Tensor:
-    """`tensor`, in a graph. Whoever differentiates it calls `notice(its gradient)` on the way."""
+    """A copy of `tensor` in a graph. Whoever differentiates it calls `notice(its gradient)` on the
+    way.
+    """
 
     def backward(dy: Any) -> list[Any]:
         notice(dy)

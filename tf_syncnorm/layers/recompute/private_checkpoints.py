@@ -51,7 +51,12 @@ def _is_wrapper_of(block: Any, nodes: Any, index: int) -> bool:
 
 
 def _check_paired_once(layer: Any, wrapped: bool, position: Any) -> None:
-    """A model numbers its layers. One that it calls in two ways takes two numbers, and not one."""
+    """Refuses a checkpoint whose layers are numbered otherwise than the model's.
+
+    A checkpoint knows a model's layers by their position. A block that is called both in a wrapper
+    and outside it takes two positions, where the plain model had one, so all later layers would get
+    the wrong weights.
+    """
     paired = vars(position.checkpoint).setdefault("syncnorm_layers", {})
     children = _children(position.object_proto)
     earlier, was_wrapped = paired.setdefault(id(layer), (children, wrapped))
@@ -75,5 +80,5 @@ def _variables(nodes: Any, index: int) -> set[int]:
 @names.in_tensorflow("checkpoint.restore", "_proto_id")
 @names.in_tensorflow("checkpoint.trackable_view", "_trackable_children")
 def restore_through_wrappers() -> None:
-    """From the first wrapper on. A program that has none restores as it always did."""
+    """Patches TensorFlow for the first wrapper. A program that has none restores as ever."""
     patches.wrap("tensorflow.python.checkpoint.restore", "CheckpointPosition.bind_object", _bind)

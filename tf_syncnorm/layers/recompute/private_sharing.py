@@ -45,7 +45,10 @@ def _check_whole(model: Layer, _: bool) -> None:
 
 
 def build_unnumbered(block: Layer, /, *args: Any, **kwargs: Any) -> None:
-    """Builds it by a symbolic call. A config finds its other calls by number, so none may shift."""
+    """Builds `block` by a symbolic call, and then erases Keras's record of that call.
+
+    A config refers to a layer's calls by their numbers, which this extra one would shift.
+    """
     block(*args, **kwargs)
     block._inbound_nodes.pop()
 

@@ -68,7 +68,7 @@ def check(model: Layer, data: Any = None, forward: Function | None = None) -> Ch
         check_function(model, forward)
     elif forward is not None:
         raise ValueError("`forward` runs on the batches of `data`: pass both. Received: data=None")
-    with launchers.unnoted():
+    with launchers.isolation_allowed():
         return _Check(model, found, forward).run(data)
 
 

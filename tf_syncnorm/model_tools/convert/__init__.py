@@ -129,7 +129,7 @@ def convert(
     with _uninterrupted():
         private_holders.forget_traces(chosen, alive)
         for holder, held in frozen.items():
-            private_holders.note_frozen(holder, held)
+            private_holders.mark_frozen(holder, held)
             private_optimizers.forget(holder, held)
         for layer in chosen:
             states.remember_as_created(layer, thawed=to == "frozen")

@@ -14,7 +14,8 @@ from tf_syncnorm._compat import keras
 
 # The entry of a config that only the mixin understands.
 KEY = "tf_syncnorm"
-# In another process, Keras quotes the config when the user's own class rejects that entry.
+# If a program hands such a config to the user's own class, that class rejects our entry, and
+# Keras's error quotes the config. So the entry carries the cure as text.
 _NOTE = "This layer was converted: use `type(layer).from_config`, and not its original class."
 _loading = contextvars.ContextVar("loading", default=False)
 
@@ -43,7 +44,8 @@ class Mixin:
     def get_config(self) -> dict[str, Any]:
         kind = self._original
         config = kind.get_config(self)
-        # Not a dict with Keras's own keys, which it would take for an object to load.
+        # A list, because Keras would take a dict with "module" and "class_name" for an object to
+        # load.
         names = [kind.__module__, kind.__name__, keras.utils.get_registered_name(kind)]
         return {**config, KEY: {"class": names, "record": self._record_conversion(), "note": _NOTE}}
 
@@ -71,24 +73,31 @@ class Mixin:
 
 
 def _blank(deriver: Callable[[type], type], original: type) -> Any:
+    """A pickle calls this to make an object of a derived class, and then sets its attributes."""
     return object.__new__(adopt(deriver(original)))
 
 
 @functools.cache
 def derive(mixin: Any, original: Any) -> type:
-    """It has the name of `original`, from which Keras derives the keys of a weights file."""
+    """The class that adds `mixin` to the user's class `original`.
+
+    It has the name of `original`, from which Keras derives the keys of a weights file.
+    """
 
     mixin._before_use()
 
-    # Keras writes a config from the constructor's arguments only if `get_config` bears its mark.
+    # For a class with no `get_config` of its own, Keras writes a config from the constructor's
+    # arguments. It recognises that case by a mark on the method, which `wraps` copies.
     @functools.wraps(original.get_config)
     def get_config(self: Mixin) -> dict[str, Any]:
         return Mixin.get_config(self)
 
-    # With the user's module, Keras 2 would load the user's class where the mixin is missing.
+    # If the class named the user's module, Keras 2 would fall back on the user's own class where
+    # our package is not imported, and so load it unconverted.
     members = {"get_config": get_config, "_original": original, "__module__": "tf_syncnorm"}
     derived = type(original.__name__, mixin._bases_around(original), members)
-    # A class keeps the name that it was registered under, and a name the last class.
+    # Keras maps classes to names and names to classes, and a later entry replaces an earlier one.
+    # After both, the derived class is saved under the mixin's name, and that name loads the mixin.
     for kind in (derived, mixin):
         keras.utils.register_keras_serializable("tf_syncnorm", mixin.__name__)(kind)
     return derived
@@ -111,7 +120,7 @@ def _guard(original: Any) -> None:
         load = own.__get__(None, cls) if own else super(original, cls).from_config
         return load(config, *args, **kwargs)
 
-    # Keras 2 looks there for `custom_objects`.
+    # Keras 2 reads the signature of `from_config`, to decide whether to pass `custom_objects`.
     signature = inspect.signature(getattr(original.from_config, "__func__", from_config))
     vars(from_config)["__signature__"] = signature
     original.from_config = classmethod(from_config)

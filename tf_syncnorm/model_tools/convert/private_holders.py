@@ -26,12 +26,16 @@ def alive() -> list[Any]:
     kinds = {kind for root in roots for kind in _family(root)}
     found = gc.get_objects()
     try:
-        # An object is younger than its class, so `gc.freeze` hid none if the class is in sight.
+        # `gc.get_objects` leaves out what `gc.freeze` has set aside. An object is younger than its
+        # class, so if the base classes are in the list, no instance was frozen, and we can skip the
+        # slow search.
         if gc.get_freeze_count() and not all(id(root) in map(id, found) for root in roots):
             _add_frozen(found)
         return list(itertools.compress(found, map(kinds.__contains__, map(type, found))))
     finally:
-        found.clear()  # It leads back to itself, and so would keep everything alive.
+        # The list can reach this frame, which holds the list. That cycle would keep every object in
+        # the process alive until the next collection.
+        found.clear()
 
 
 def _family(kind: type) -> list[type]:
@@ -40,7 +44,12 @@ def _family(kind: type) -> list[type]:
 
 
 def _add_frozen(found: list[Any]) -> None:
-    """Adds what `gc.freeze` has set aside. To thaw and freeze again would freeze newer objects."""
+    """Adds the objects that `gc.freeze` has set aside, by following references from modules and
+    stacks.
+
+    To call `gc.unfreeze` and then `gc.freeze` would be quicker, but would freeze all newer objects
+    too.
+    """
     found.append(sys.modules)
     for top in stack.top_frames():
         found += [frame.f_locals for frame, _ in traceback.walk_stack(top)]
@@ -71,7 +80,9 @@ def forget_traces(layers: Iterable[Layer], among: list[Any]) -> None:
 @names.in_keras_3("layers.layer", "_layers")
 @names.in_keras_2("engine.base_layer", "_self_tracked_trackables")
 def held(layers: Iterable[Layer], among: list[Any]) -> dict[Layer, set[Layer]]:
-    """Which of `layers` and their twins each compiled model holds, and each user's layer."""
+    """For each compiled model and each user's layer, which of `layers`, or of those tied to them,
+    it holds.
+    """
     wanted = {own for layer in layers for own in (layer, *tied.of(layer))}
     tracked = "_layers" if KERAS_3 else "_self_tracked_trackables"
     parents = (x for x in among if isinstance(x, keras.layers.Layer) and vars(x).get(tracked))
@@ -92,8 +103,8 @@ def compiles_whole(model: Layer) -> bool:
 
 
 @names.in_keras_2("engine.training", "_compiled_trainable_state")
-def note_frozen(model: Layer, layers: set[Layer]) -> None:
-    """Keras 2's `fit` goes by what `compile` noted about each layer."""
+def mark_frozen(model: Layer, layers: set[Layer]) -> None:
+    """Tells Keras 2 that `layers` are frozen. Its `fit` restores the flags that `compile` saw."""
     noted = vars(model).get("_compiled_trainable_state", {})
     for layer in layers.intersection(noted):
         noted[layer] = False

@@ -1,4 +1,8 @@
-"""Gives a live layer another class, or a twin with the same weights."""
+"""Gives a live layer another class, through the private attributes of Keras's layers.
+
+A subclassed model holds its layers wherever its code has put them, so we could not swap one for a
+new object. We change the object itself instead.
+"""
 
 import inspect
 import types
@@ -21,8 +25,9 @@ def prepare(layer: Layer, new: Layer) -> None:
         return
     if KERAS_3 and layer.dtype not in TOO_NARROW:
         return
-    # A layer chooses its statistics' dtype as it builds. On Keras 2 it also chooses its kernel,
-    # and how the replicas hold them.
+    # `become` can usually keep the layer's statistics. Here it cannot, and takes those of `new`:
+    # Keras 3 made them in 16 bits, or on Keras 2 they may have to change how the replicas hold
+    # them. A layer decides both as it builds, and on Keras 2 also whether it uses the fused kernel.
     scope = layer.moving_mean.name.rpartition("/")[0]
     with tf.init_scope(), strategy_of(layer).scope(), tf.name_scope(scope and f"{scope}/"):
         new.build(built_shape(layer))
@@ -49,12 +54,14 @@ def become(
     elif new.built and (
         hasattr(new.moving_mean, "values") or new.moving_mean.dtype != layer.moving_mean.dtype
     ):
-        _replace(layer, {name: theirs[name] for name in weights})
+        replace_weights(layer, {name: theirs[name] for name in weights})
 
     beyond_xla, blank = own.get("supports_jit") is False, was(name=layer.name)
-    # Keras sets no attribute whose value the class already has, so `vars` alone would miss some.
+    # Find what only the old class had, by comparing a new layer of each class. Keras skips an
+    # assignment whose value the class already has, so we compare `dir` as well as `vars`.
     stale = (vars(blank).keys() - theirs.keys()) | (set(dir(blank)) - set(dir(new)))
-    # An `activation` may be a subclass's own. A layer that applies one never becomes Keras's.
+    # `activation` stays, since it may be a subclass's own attribute. If it is ours, it is the
+    # identity: `convert` refuses to give Keras's class to a layer that applies one.
     for name in stale - {"gamma", "beta", "activation"}:
         own.pop(name, None)
     set_class(layer, subclass or type(new))
@@ -80,7 +87,12 @@ def set_class(layer: Layer, kind: type) -> None:
 
 
 def _wrap_methods(layer: Layer) -> None:
-    """Keras 3's `__new__` wraps `build` in a closure. This takes a new object's for `layer`."""
+    """Gives `layer` the methods of its new class that Keras 3 stores on each object.
+
+    `Layer.__new__` wraps `build` in a closure and sets it as an attribute
+    (keras/src/layers/layer.py), so the layer still has its old class's. We take the closures of a
+    new object, and point them at `layer`.
+    """
     kind: Any = type(layer)
     donor = kind.__new__(kind)
     for name, wrapper in vars(donor).items():
@@ -94,6 +106,10 @@ def _wrap_methods(layer: Layer) -> None:
 
 
 def _suit_stock_group_norm(layer: Layer) -> None:
+    """Gives a layer that has become Keras's group norm what that class expects.
+
+    On Keras 2, that is weights which cast themselves to the compute dtype.
+    """
     if KERAS_3:  # A functional model has noted `mask=None`, an argument that this layer lacks.
         for node in layer._inbound_nodes:
             node.arguments.kwargs.pop("mask", None)
@@ -101,7 +117,7 @@ def _suit_stock_group_norm(layer: Layer) -> None:
         casting = inspect.getmodule(keras.layers.Layer).autocast_variable  # type: ignore[union-attr]
         weights = {n: w for n in ("gamma", "beta") if (w := getattr(layer, n)) is not None}
         plain = {n: w for n, w in weights.items() if not isinstance(w, casting.AutoCastVariable)}
-        _replace(layer, {n: casting.create_autocast_variable(w) for n, w in plain.items()})
+        replace_weights(layer, {n: casting.create_autocast_variable(w) for n, w in plain.items()})
 
 
 def level_statistics(layer: Layer) -> None:
@@ -122,8 +138,8 @@ def _remove(layer: Layer, weights: list[str]) -> None:
             delattr(layer, name)
 
 
-def _replace(layer: Layer, weights: dict[str, Any]) -> None:
-    """Each weight takes the place of the old one, because files go by their order."""
+def replace_weights(layer: Layer, weights: dict[str, Any]) -> None:
+    """Each new weight takes the old one's place in the layer's lists, as files go by that order."""
     successors = {id(getattr(layer, name)): weight for name, weight in weights.items()}
     lists = {name: list(vars(layer)[name]) for name in WEIGHT_LISTS}
     _remove(layer, list(weights))

@@ -82,6 +82,7 @@ def _columns(optimizer: Any) -> dict[str, list[Any]]:
 
 
 def _set(optimizer: Any, name: str, values: Any) -> None:
+    """Replaces the content of one of the optimizer's containers."""
     old = vars(optimizer)[name]
     if isinstance(old, tf.__internal__.tracking.Trackable):
         # A checkpoint refuses one of TensorFlow's containers once it has shrunk.

@@ -22,6 +22,6 @@ def follow(layer: Layer, new: Layer, settings: Sequence[str]) -> None:
         for name in {"momentum", "epsilon"}.intersection(settings):
             setattr(other, name, getattr(layer, name))
         held = {name: w for name in STATISTICS if (w := vars(layer).get(name)) is not None}
-        private_in_place._replace(
+        private_in_place.replace_weights(
             other, {n: w for n, w in held.items() if w is not getattr(other, n)}
         )

@@ -25,7 +25,11 @@ def is_validation(options: dict[str, Any]) -> bool:
 
 @names.in_keras_2("callbacks", "_training_state")
 def create_variables(model: Any) -> None:
-    """Creates those that the restoring of a backup would."""
+    """Creates the variables that restoring a backup would.
+
+    Only the chief restores one, but every worker must create the same variables, to receive their
+    values.
+    """
     if state := getattr(model, "_training_state", None):
         state.read_checkpoint_manager.checkpoint.save_counter  # noqa: B018 (reading creates it)
     optimizer = model.optimizer
@@ -40,7 +44,7 @@ def create_variables(model: Any) -> None:
 @names.in_keras_3("backend.tensorflow.trainer", "_initial_epoch")
 @names.in_keras_2("engine.training", "_training_state")
 def forget_resuming(model: Any) -> None:
-    """Keras keeps the place at which one `fit` resumed for the next, or fails for want of it."""
+    """Clears where the last `fit` resumed. Keras would start the next one there too, or fail."""
     setattr(model, "_initial_epoch" if KERAS_3 else "_training_state", None)
 
 

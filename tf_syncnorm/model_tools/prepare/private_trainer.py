@@ -1,6 +1,8 @@
-"""Mends Keras 3's trainer and optimizers for several replicas, on one model and not on its class.
+"""Mends Keras 3's trainer and optimizers for several replicas.
 
-A subclass would put its own name into every saved file. Keras saves no functions.
+We replace private methods of keras/src/backend/tensorflow/trainer.py on the one model, and not on a
+subclass, whose name would go into every saved file. Keras saves no functions, so files stay as they
+were.
 """
 
 import functools
@@ -25,12 +27,13 @@ _replica = threading.local()
 @names.in_keras_3("backend.common.variables", "_value")
 @names.in_tensorflow("distribute.merge_call_interim", "_use_merge_call")
 def mend(model: Any, workers: bool) -> None:
-    """What depends on `compile` happens at the start of each `fit` and `evaluate`."""
+    """Patches `model`. It may be compiled later, so some of this waits for each `fit`."""
     strategy = model.distribute_strategy
     build, make_function = model._maybe_symbolic_build, model._make_function
 
     def build_on_one_share(iterator: Any = None, data_batch: Any = None) -> None:
-        # Keras averages the replicas' shares for this, which fails between workers.
+        # To build the model, Keras averages the replicas' shares of the first batch, which fails
+        # between workers. One share serves as well.
         if has_call(model):
             build(data_batch=data_batch if iterator is None else _first_batch(strategy, iterator))
         with strategy.scope():
@@ -59,7 +62,8 @@ def mend(model: Any, workers: bool) -> None:
 def _first_batch(strategy: tf.distribute.Strategy, iterator: Any) -> Any:
     adapter = iterator.data_adapter
     if hasattr(adapter, "py_dataset"):
-        # Its threads would read ahead, and then hand those batches to the first epoch as well.
+        # To start a `PyDataset`'s iterator would start its threads. They read ahead, and would hand
+        # those batches to the first epoch as well. So we read one batch directly.
         return adapter._standardize_batch(adapter.py_dataset[0])
     for *_, batches in iterator:
         return strategy.experimental_local_results(next(batches))[0]
@@ -81,7 +85,11 @@ def _mended_step(step: Step, workers: bool) -> Step:
 
 
 def _in_python(function: Step, steps: int, batches: Any) -> Any:
-    """Keras's loop for `steps_per_execution` cannot hold collectives. Python's can."""
+    """Runs up to `steps` batches from a Python iterator.
+
+    For `steps_per_execution`, Keras otherwise builds a `tf.while_loop`, in which the workers'
+    collectives fail.
+    """
     if not (taken := list(itertools.islice(batches, steps))):
         raise StopIteration
     return function(iter(taken))
@@ -112,6 +120,7 @@ def _misadded(model: Any) -> list[Any]:
 
 
 def _add_on_read(variable: Any) -> None:
+    """Makes each replica keep its own running total, and adds them only when the metric is read."""
     variable._value = tf.Variable(
         tf.zeros(variable.shape, variable.dtype),
         trainable=False,
@@ -155,7 +164,9 @@ def _apply_once(apply: Any, grads: Any, trainable_variables: Any = None) -> None
 
     def for_all(strategy: tf.distribute.Strategy, sums: Any) -> None:
         first = strategy.experimental_local_results(sums)[0]
-        # This tells the optimizer that the replicas have met already.
+        # The optimizer would call `merge_call` itself, which fails inside this one. With this
+        # answer it updates the variables directly
+        # (tensorflow/python/distribute/merge_call_interim.py).
         strategy.extended._use_merge_call = lambda: False
         try:
             apply([first.get(i) for i in range(len(grads))], trainable_variables)

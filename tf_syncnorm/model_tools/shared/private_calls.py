@@ -13,7 +13,7 @@ from tf_syncnorm._compat.models import Layer, is_stock
 
 
 def has_call(model: Layer) -> bool:
-    """A GAN, for one, has only a `train_step`."""
+    """Whether the model can be called. A GAN, for one, may define only a `train_step`."""
     return "call" in vars(model) or type(model).call is not keras.Model.call
 
 
@@ -48,7 +48,9 @@ def _plain(nest: Any) -> Any:
 
 
 def as_in_fit(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras 2 puts a user's `call` through AutoGraph. Use this outside any `tf.function`."""
+    """`call` as `fit` would run it: Keras 2 converts a user's code with AutoGraph. Use this
+    eagerly.
+    """
     if KERAS_3 or is_stock(call):
         return call
     autograph = tf.__internal__.autograph
@@ -58,7 +60,11 @@ def as_in_fit(call: Callable[..., Any]) -> Callable[..., Any]:
 @names.in_keras_3("layers.layer", "training")
 @contextlib.contextmanager
 def own_training_flag(layer: Layer) -> Iterator[None]:
-    """Keras 3 hands a `training` that a call inside `layer` is given on to all later layers."""
+    """Keeps a `training` flag that is passed inside `layer` from reaching the layers after it.
+
+    Keras 3 stores the latest flag in a context that the whole model's call shares
+    (keras/src/layers/layer.py).
+    """
     context = vars(layer._get_call_context()) if KERAS_3 else {}
     before = context.get("training")
     try:

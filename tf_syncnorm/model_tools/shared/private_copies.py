@@ -10,7 +10,8 @@ from tf_syncnorm.layers import tied
 WEIGHT_LISTS = [
     f"_{kind}_{'variables' if KERAS_3 else 'weights'}" for kind in ("trainable", "non_trainable")
 ]
-# What ties a layer to its graphs, its calls and its own attributes.
+# The attributes, by the start of their names, that a copy must not take over: Keras's records of
+# the layer's graphs, calls and tracked parts.
 _BOOKKEEPING = (
     *("_inbound_nodes", "_outbound_nodes", "_tracke", "_self_", "_obj_reference_counts"),
     *("_layers", "_metrics", "_seed_generators", "_loss", "_thread_local", "_saved_model_"),
@@ -29,7 +30,9 @@ def copy_sharing_weights(layer: Layer) -> Layer:
     """Another layer with the settings and the very weights of a norm layer, in no graph yet."""
     new = type(layer)(name=layer.name)
     if KERAS_3:
-        # First, or the gamma of a frozen layer would be filed among the statistics.
+        # Keras 3 files a weight that is assigned to an attribute by its `trainable` flag, which
+        # would put a frozen layer's gamma among the statistics. So we file each one ourselves
+        # first.
         for name in WEIGHT_LISTS:
             for weight in getattr(layer, name):
                 new._tracker.add_to_store(name[1:], weight)

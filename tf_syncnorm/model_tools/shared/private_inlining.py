@@ -34,7 +34,8 @@ def inlined_functions() -> Iterator[None]:
 
 
 def _inlines(function: Any) -> bool:
-    # `tf.vectorized_map` needs a trace of its own function.
+    # `tf.vectorized_map` works by rewriting the trace of a function of its own, which must
+    # therefore still be traced.
     module = getattr(function.python_function, "__module__", None) or ""
     here = threading.get_ident() in _threads and not module.endswith(
         "parallel_for.control_flow_ops"

@@ -1,4 +1,4 @@
-"""How a batch norm that is not ours gets its statistics: Keras's, Horovod's, or a subclass."""
+"""Reads private parts of a batch norm that is not ours: Keras's, Horovod's, or a subclass."""
 
 import inspect
 from typing import Any
