@@ -46,8 +46,9 @@ def _unpickle(layer: Any, state: dict[str, Any]) -> None:
     """Keras 2 pickles a layer's attributes, and release 0.1.0 did not have these."""
     if "_identity" not in state:
         state = {"_identity": Identity(state["_name"]), "frozen_statistics": False, **state}
-    super(BatchNormalization, layer).__setstate__(state)
+    _set_state(layer, state)
 
 
 if not KERAS_3:
-    BatchNormalization.__setstate__ = _unpickle
+    _set_state = BatchNormalization.__setstate__
+    BatchNormalization.__setstate__ = _unpickle  # type: ignore[method-assign, assignment]

@@ -1,5 +1,7 @@
 """What we read from the threads of a strategy's replicas still means what we take it to."""
 
+import threading
+
 import pytest
 import tensorflow as tf
 
@@ -17,6 +19,16 @@ def test_a_replica_knows_its_own_graph_and_hears_of_its_end(mirrored):
 
     tf.function(lambda: mirrored(2).run(replica), autograph=False).get_concrete_function()
     assert events == [True, False, False] * 2 and not private_threads.can_meet()
+
+
+def test_a_replica_whose_end_could_not_be_heard_of_raises(mirrored):
+    def replica():
+        attributes = vars(threading.current_thread())
+        attributes["finished"] = attributes.pop("done")
+        private_threads.on_return(print)
+
+    with pytest.raises(ImportError, match="_MirroredReplicaThread.done"):
+        mirrored(2).run(replica)
 
 
 def test_a_replica_that_is_left_waiting_knows_it(mirrored):

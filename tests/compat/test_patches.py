@@ -1,6 +1,7 @@
 """What the package changes in the whole process, and when."""
 
 import json
+import pickle
 import re
 
 import pytest
@@ -9,6 +10,7 @@ import tensorflow as tf
 import tf_syncnorm as sn
 from tests.support.helpers import KERAS_3, keras
 from tf_syncnorm._compat import patches, private, saving
+from tf_syncnorm.layers import private_tfmot
 from tools.launch import PYTHON, ROOT, run
 
 CHANGES_OF_THE_IMPORT = """
@@ -133,3 +135,20 @@ def test_a_function_is_wrapped_once_however_often_it_is_asked_for(monkeypatch):
     for _ in range(3):
         patches.wrap("json", "sample", add_one)
     assert json.sample() == 1
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 unpickles a layer through its constructor.")
+@pytest.mark.parametrize(
+    ("make", "module", "patching"),
+    [
+        (sn.SyncBatchNormalization, private_tfmot, "introduce"),
+        (sn.GroupNormalization, private_tfmot, "introduce"),
+        (lambda: sn.Parallel([keras.layers.ReLU()]), saving, "before_older_formats"),
+        (lambda: sn.Recompute(keras.layers.ReLU()), saving, "before_older_formats"),
+    ],
+)
+def test_a_layer_that_is_unpickled_makes_its_patches(make, module, patching, monkeypatch):
+    pickled, calls = pickle.dumps(make()), []
+    monkeypatch.setattr(module, patching, calls.append)
+    pickle.loads(pickled)
+    assert calls

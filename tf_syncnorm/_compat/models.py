@@ -42,7 +42,7 @@ def build(layer: Layer, shape: Any) -> None:
 @names.in_keras_3("layers.layer", "_trainable")
 @names.in_keras_2("engine.base_layer", "_trainable")
 def set_own_trainable(layer: Layer, value: bool) -> None:
-    """Sets the flag of `layer` alone. The public setter would also set those of the layers inside."""
+    """Sets the flag of `layer` alone. The public setter would also set those inside it."""
     layer._trainable = value
 
 
@@ -65,7 +65,7 @@ def built_shape(layer: Layer) -> tf.TensorShape:
 
 @names.in_keras_3("ops.function", "_nodes_by_depth")
 @names.in_keras_2("engine.functional", "_nodes_by_depth")
-def _graph(model: Layer) -> Any:
+def graph_holder(model: Layer) -> Any:
     """The functional model that holds the graph of `model`, or None. Keras 3's Sequential wraps
     one.
     """
@@ -74,7 +74,7 @@ def _graph(model: Layer) -> Any:
 
 
 def has_graph(model: Layer) -> bool:
-    return isinstance(model, keras.Model) and _graph(model) is not None
+    return isinstance(model, keras.Model) and graph_holder(model) is not None
 
 
 def call_context() -> Any:

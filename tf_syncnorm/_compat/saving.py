@@ -87,10 +87,11 @@ def layers(model: Any) -> list[Any]:
     return list(model._flatten_layers()) if isinstance(model, keras.layers.Layer) else []
 
 
-@names.in_keras_3("models.cloning", "model")
-@names.in_keras_2("models.cloning", "model")
 def being_copied() -> set[Any]:
-    """The models that Keras is cloning or writing in this thread. It does not tell their layers."""
+    """The models that Keras is cloning or writing in this thread. It does not tell their layers.
+
+    Each such call starts in a method of the model, or in a public function that takes `model`.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     in_keras = (f for f in frames if f.f_globals.get("__name__", "").startswith(KERAS_SOURCE))
     held = (frame.f_locals.get(name) for frame in in_keras for name in ("self", "model"))

@@ -18,13 +18,13 @@ def plain_variable(value: Any) -> Any:
     return tf_variable(value) if KERAS_3 and isinstance(value, keras.Variable) else value
 
 
-@names.in_tensorflow("distribute.values", "values")
 def copies(weight: Any) -> tuple[tf.Variable, ...]:
     """This process's copies of a weight. Reading or writing them runs no collective."""
     variable = plain_variable(weight)
     if not isinstance(variable, tf.Variable):
         return ()
-    return tuple(getattr(variable, "values", (variable,)))
+    mirrored = isinstance(variable, tf.distribute.DistributedValues)
+    return tuple(variable.values) if mirrored else (variable,)
 
 
 @names.in_tensorflow("distribute.values", "distribute_strategy")

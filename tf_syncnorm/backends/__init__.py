@@ -1,4 +1,17 @@
-"""Chooses, at each call, what a layer synchronises with."""
+"""All communication between replicas. This module chooses, at each call, what a layer sends
+through.
+
+These words have one meaning throughout the folder:
+
+  message    The vector that one replica sends for one call of a layer, forward or backward.
+  total      The sum of all replicas' messages.
+  engine     The library that runs the job: a `tf.distribute` strategy, Horovod, or the user's own.
+  transport  Our object that adds one call's messages. There is one kind for each engine.
+  route      The way that a message takes: the engine's all-reduce, or the direct exchange.
+  group      So many consecutive replicas, `replicas_per_group`, that share their statistics.
+  step       One call of the user's outermost `tf.function`, or one eager `strategy.run`.
+  joined     Said of a Horovod rank that has called `hvd.join()`, and so sends no more messages.
+"""
 
 import enum
 from collections.abc import Callable

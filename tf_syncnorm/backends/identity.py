@@ -1,9 +1,13 @@
 """Tells which layer of one process is which layer of another.
 
-Names alone cannot: Keras numbers them by process, so a rank that builds a model of its own has
-other names than the rest, and nested models may repeat one. Nor can the order in which layers
-are made, which differs where one rank loads the model that the others build. So a layer has
-several fingerprints, and is the same layer if either fingerprint of the pair that applies agrees.
+Names alone cannot: Keras numbers them in each process, so a rank that builds a model of its own has
+other names than the rest, and nested models may repeat one. Nor can the order in which layers are
+made, which differs where one rank loads the model that the others build.
+
+So a layer has two pairs of fingerprints. If the processes have made equally many layers, the first
+pair is compared, which goes by the order of making. Otherwise the second is, which goes by the
+order in which layers send their first message. Two layers are the same if either one of the pair
+agrees.
 """
 
 import collections
@@ -16,14 +20,14 @@ import tensorflow as tf
 
 
 class Fingerprints(NamedTuple):
-    """Hashes that processes compare.
+    """Hashes that processes compare. They are fixed when the layer sends its first message.
 
     Attributes:
-        made: How many layers the process has made. If that agrees, the next two apply.
+        made: How many layers the process had made by then. It decides which pair is compared.
         by_making: The layer's place among those.
-        by_name: Its name, and its place among those of that name.
-        by_use: Otherwise: its turn of first use, and its age among the layers used before it.
-        by_name_and_use: Its name and turn, and its age among those of that name.
+        by_name: Its name, and its place among the layers of that name.
+        by_use: How many layers sent a message before it, and how many of those were made before it.
+        by_name_and_use: Its name, the first of those numbers, and the second among its namesakes.
     """
 
     made: int
@@ -37,16 +41,16 @@ class Identity:
     """That of one layer. A copy of the layer gets a new one."""
 
     _made: collections.Counter[str] = collections.Counter()
-    # A layer's turn is the number of layers that sent their first message before it. Only layers
-    # that were made together count, with no first message between their making. Otherwise a Horovod
-    # rank that sat out an earlier model, after `hvd.join()`, would count fewer than the others for
-    # all later ones.
+    # Layers that were made together, with no first message in between, share one list, `_used`,
+    # which each joins at its first message. This is the list of the newest layers. With one list
+    # for the whole process, a Horovod rank that sat out an earlier model, after `hvd.join()`, would
+    # count fewer layers than the others for all later ones.
     _used_of_newest: list["Identity"] = []
 
     def __init__(self, name: str) -> None:
         self._name, self._serial, self._namesakes = name, self._made.total(), self._made[name]
         self._made[name] += 1
-        if Identity._used_of_newest:
+        if Identity._used_of_newest:  # A message has been sent, so a new set of layers begins.
             Identity._used_of_newest = []
         self._used = Identity._used_of_newest
 
@@ -57,14 +61,14 @@ class Identity:
     def fingerprints(self) -> Fingerprints:
         """Read this only to send a message: the first reading counts as the first use."""
         older = [other._name for other in self._used if other._serial < self._serial]
-        self.turn = len(self._used)
+        self.use_order = len(self._used)
         self._used.append(self)
         return Fingerprints(
             digest(self._made.total()),
             digest(self._serial),
             digest(self._name, self._namesakes),
-            digest(self.turn, len(older)),
-            digest(self._name, self.turn, older.count(self._name)),
+            digest(self.use_order, len(older)),
+            digest(self._name, self.use_order, older.count(self._name)),
         )
 
 

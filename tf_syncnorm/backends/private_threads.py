@@ -36,13 +36,14 @@ def left_waiting(error: Exception) -> bool:
     return stopped and "made a different number of" in str(thread.coord._exc_info_to_raise)
 
 
-@names.in_tensorflow("distribute.mirrored_run", "done")
 def on_return(callback: Callable[[], None]) -> None:
     """Runs `callback` in this replica's context once its function has returned.
 
     The latest callback runs first. One that is handed in twice runs once.
     """
     thread: Any = threading.current_thread()
+    if "done" not in vars(thread):  # See `_notifying`: no callback would ever run.
+        raise private.Moved.of("_MirroredReplicaThread.done")
     vars(thread).setdefault("syncnorm_callbacks", {})[callback] = None
     thread.__class__ = _notifying()
 

@@ -14,8 +14,8 @@ those two notice. With three replicas:
   sent 7, 7, 4   the sum is 18, but they expect 21, 21 and 12
 
 One replica that fails its step is enough to stop the job. The comparison must be exact, although a
-message may be float32, which holds whole numbers only up to 2^24. So the values are whole numbers
-below `BASE` = 2^10, which leaves room for 2^14 = 16,384 replicas.
+message may be float32, which holds whole numbers only up to 2^24. So fields 0 to 11 are whole
+numbers below `BASE` = 2^10, which leaves room for 2^14 = 16,384 replicas.
 
 | Index    | Field          | Content                                           | Checked  |
 |----------|----------------|---------------------------------------------------|----------|
@@ -31,17 +31,18 @@ below `BASE` = 2^10, which leaves room for 2^14 = 16,384 replicas.
 
 **Fingerprints.** Keras names layers separately in each process, so no single hash identifies a
 layer in all of them. `backends/identity.py` explains the five, and `unseal` has the rule for which
-must agree. All but the first also cover the direction of the message. Each is cut to 20 bits, and
-sent as its upper and its lower 10.
+must agree. `backends/replicas.py` mixes the message's `Phase` into all but the first, so a forward
+message never matches a backward one. Each is cut to 20 bits, and sent as two values of 10. They are
+hashes, so two layers are taken for one about twice in a million.
 
 **Call and checksum.** A layer may be called twice in one step, as in a GAN, and replicas whose
 losses differ could then differentiate different calls. Each process numbers its calls for itself,
 so the numbers cannot be compared. But their sum, in the forward total, is the same on all replicas,
 and the backward message sends that sum back. One traced call may also run several times, as in a
 loop. Its number is then the same but its statistics are not, so the backward message also carries a
-checksum of them.
+checksum of them. The messages of higher derivatives leave both fields zero.
 
-The last two fields only travel here, to save messages of their own. They belong to
+The key proposal and the offer only travel here, to save messages of their own. They belong to
 `backends/strategy/instance_keys.py` and to `native/src/exchange_link.h`.
 
 This module writes and checks headers with ordinary ops. `native/src/channels.h` does the same for
@@ -58,7 +59,7 @@ from tf_syncnorm.core.statistics import kept, sizes
 BASE = 1024
 _CALL, _CHECKSUM, SIZE = 11, 12, 23
 KEY_PROPOSAL, OFFER = slice(13, 17), slice(17, SIZE)
-SEATED = OFFER.start + 1  # Counts the replicas that have opened their shared memory.
+SEATED = OFFER.start + 1  # The field of the offer that counts who has opened the shared memory.
 
 
 class Watch(Protocol):

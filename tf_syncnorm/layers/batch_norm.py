@@ -181,13 +181,17 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
         for name, value in momenta.items():
             setattr(self, name, value)
         self._identity = Identity(self.name)
-        backends.ranks.watch_early()
-        private_tfmot.introduce(BatchNormalization)
+        _introduce()
         self.synchronized = synchronized
         self.backend = backend
         self.replicas_per_group = replicas_per_group
         self.frozen_statistics = frozen_statistics
         self._set_activation(activation)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Keras 2 unpickles a layer without its constructor."""
+        _introduce()
+        super().__setstate__(state)
 
     @property
     def supports_jit(self) -> bool:
@@ -335,6 +339,12 @@ class BatchNormalization(tied.TiedSettings, keras.layers.BatchNormalization, epi
         for call in calls:
             _check_training(call)
         return modes.train(calls)
+
+
+def _introduce() -> None:
+    """Patches the other libraries that must know of the layer before it is first called."""
+    backends.ranks.watch_early()
+    private_tfmot.introduce(BatchNormalization)
 
 
 def _check_training(call: LayerCall) -> None:

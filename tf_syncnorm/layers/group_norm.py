@@ -129,6 +129,11 @@ class GroupNormalization(tied.TiedSettings, keras.layers.GroupNormalization, epi
         self._set_activation(activation)
         private_tfmot.introduce(GroupNormalization)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Keras 2 unpickles a layer without its constructor."""
+        private_tfmot.introduce(GroupNormalization)
+        super().__setstate__(state)
+
     def build(self, input_shape: Any) -> None:
         (axis,) = channel_axes(self.axis, input_shape)
         if axis == 0:

@@ -5,6 +5,7 @@ import inspect
 import sys
 import threading
 import time
+import types
 import weakref
 
 import numpy as np
@@ -90,3 +91,14 @@ def test_no_garbage_is_collected_while_the_threads_are_listed(monkeypatch):
         gc.callbacks.remove(note)
         gc.set_threshold(*threshold)
     assert not hits
+
+
+def test_a_horovod_whose_op_has_another_name_is_refused(monkeypatch):
+    ops = types.SimpleNamespace(horovod_allreduce=print)
+    monkeypatch.setitem(
+        sys.modules, "horovod.tensorflow.mpi_ops", types.SimpleNamespace(MPI_LIB=ops)
+    )
+    private_waits.check_horovod()
+    ops.renamed = vars(ops).pop("horovod_allreduce")
+    with pytest.raises(ImportError, match="horovod_allreduce"):
+        private_waits.check_horovod()

@@ -49,7 +49,10 @@ def describe(replicas: Any) -> Verdict:
 def _in_process(transport: in_process.InProcess) -> Verdict:
     distribution = transport.context.strategy
     if (obstacle := gpus.obstacle(transport.devices)) is None:
-        return DIRECT, "The GPUs add their messages on their own streams, and no host waits."
+        return (
+            DIRECT,
+            "The GPUs add their messages on their own streams, and no host waits for one.",
+        )
     if transport.size < distribution.num_replicas_in_sync or devices.shares_memory(distribution):
         return DIRECT, "The replicas lie in one process, which adds their messages itself."
     return ALL_REDUCE, f"The strategy's all-reduce adds the messages of its GPUs. {obstacle}"

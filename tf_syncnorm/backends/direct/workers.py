@@ -29,7 +29,7 @@ def router(context: tf.distribute.ReplicaContext, size: int) -> Router:
 
 
 def all_sum(via: Router, message: tf.Tensor, about: str, all_reduce: AllReduce) -> tf.Tensor:
-    """`way.all_sum`, such that no replica of this worker holds up another."""
+    """`via.all_sum`, such that no replica of this worker holds up another."""
     link = via.usable_link
     exchanged = _exchange_at_once(link, message, about) if tf.executing_eagerly() else None
     if link is None:

@@ -12,6 +12,7 @@ from tf_syncnorm.backends.direct import ranks
 from tf_syncnorm.backends.horovod import require
 from tf_syncnorm.backends.identity import Caller
 from tf_syncnorm.backends.transport import message_name
+from tf_syncnorm.backends.watchdog import private_waits
 from tf_syncnorm.core.passes import Phase
 
 
@@ -51,7 +52,9 @@ class Ranks:
         if nested and tf.compat.v1.get_default_graph() is not self.graph:
             # The backward graphs of several nested functions may run at the same time, and Horovod
             # refuses a name that is still under way. So there, each layer has its own.
-            name += f"_{getattr(self.caller.members[0], 'turn', self.caller.fingerprints.by_name)}"
+            name += (
+                f"_{getattr(self.caller.members[0], 'use_order', self.caller.fingerprints.by_name)}"
+            )
         about, all_reduce = message_name(self.caller, phase), _named_all_sum(name, message.dtype)
         total = private_ordering.in_turn(
             lambda own: self.router.all_sum(own, about, all_reduce), message
@@ -91,6 +94,7 @@ def _named_all_sum(name: str, dtype: tf.DType) -> Any:
     or retraces.
     """
     hvd = require()
+    private_waits.check_horovod()
     # Otherwise `tape.jacobian` would call the op once for each row, side by side, and Horovod would
     # refuse the repeated name.
     gradients.vectorize_elementwise("HorovodAllreduce")

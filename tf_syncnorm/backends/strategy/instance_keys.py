@@ -2,7 +2,7 @@
 
 TensorFlow pairs one worker's all-reduce with another's by a number, the instance key. It draws a
 new key for each all-reduce at each step (tensorflow/python/distribute/cross_device_utils.py), and
-keeps a record of every key for ever. With two messages for each layer, a long job runs out of
+keeps an entry for every key for ever. With two messages for each layer, a long job runs out of
 memory.
 
 To fix each message's key once and for all would turn errors into hangs. Workers that have reached
@@ -18,10 +18,12 @@ So keys are used again only when the workers have agreed that it is safe:
   2. The total shows each replica whether all have proposed the same keys. If so, they once sent
      these very messages together, and none has a request left under those keys.
   3. The step's other messages then use the proposed keys. Otherwise they use their new ones.
-  4. When all totals have arrived, the replica records the keys that it used, to propose them.
+  4. When all totals have arrived, the replica records that set of keys, to propose it next time.
+     It names the set by its base: the first key of the step in which the set was drawn.
 
-A step thus leaks one key, and not one for each message. This serves a traced `strategy.run`.
-`padded.py` serves eager steps, and the messages inside loops, branches and nested functions.
+A step thus leaks one key for each size of group, and not one for each message. A message that goes
+through shared memory leaks none. This serves a traced `strategy.run`. `padded.py` serves eager
+steps, and the messages inside loops, branches and nested functions.
 """
 
 import functools
@@ -74,10 +76,10 @@ def all_sum(
 class _Step:
     """One replica's part in one trace of `strategy.run`. Making it sends the first message."""
 
-    # The record holds the first key of the last step and a checksum of the others. Which record is
-    # ours depends on all of the step's messages, so only `finish` can look it up. That is early
-    # enough, because the function takes it at each call. Traces for other image sizes send the same
-    # messages, and share the record.
+    # The record holds the base of the last step's keys, and a hash of their distances from it.
+    # Which record is ours depends on all of the step's messages, so only `finish` can look it up.
+    # That is early enough: `at_call` runs its lambda at each call of the function, after the trace
+    # has ended. Traces for other image sizes send the same messages, and share the record.
     _own_record: tf.Tensor
 
     def __init__(
@@ -91,23 +93,25 @@ class _Step:
         self._context, self._sent = context, [signature]
         self._record = private_captures.at_call(lambda: self._own_record, tf.resource)
         with tf.device("CPU:0"):
-            first, checksum = key_records.read(self._record)
-            # The record is erased until `finish`, so a step that fails leaves nothing to propose.
+            base, distances = key_records.read(self._record)
+            # The record is erased until `finish`. A step that fails in between, and so may leave a
+            # request behind, thus has nothing to propose. Before and after, these keys are not in
+            # use.
             with tf.control_dependencies(
-                [key_records.write(self._record, 0 * first, 0 * checksum)]
+                [key_records.write(self._record, 0 * base, 0 * distances)]
             ):
                 proposal = key_records.proposal(
-                    first // key_records.DIGIT, first % key_records.DIGIT, checksum
+                    base // key_records.DIGIT, base % key_records.DIGIT, distances
                 )
         total = send_with_key(key, headers.with_key_proposal(sealed, proposal))
         proposals = total[headers.KEY_PROPOSAL]
         with tf.device("CPU:0"):
             agreed = key_records.all_proposed(proposal, proposals, context.num_replicas_in_sync) & (
-                first > 0
+                base > 0
             )
             # Every step draws its new keys at the same distances from its first one. So one number,
             # added to each new key, gives the key that the same message had in the recorded step.
-            self._shift = tf.where(agreed, tf.cast(first, tf.int32) - key, 0)
+            self._shift = tf.where(agreed, tf.cast(base, tf.int32) - key, 0)
         self._keys, self.totals = [key + self._shift], [total]
 
     def send_next(
@@ -128,9 +132,10 @@ class _Step:
         keys = tf.stack(self._keys)
         with tf.device("CPU:0"):
             keys = tf.cast(keys, tf.float64)
-            checksum = tf.reduce_sum(tf.square(keys - keys[0])) % key_records.DIGIT
+            # Two traces may share a base but space their keys differently. A hash shows that.
+            distances = tf.reduce_sum(tf.square(keys - keys[0])) % key_records.DIGIT
             with tf.control_dependencies(self.totals):
-                key_records.write(self._record, keys[0], checksum)
+                key_records.write(self._record, keys[0], distances)
 
 
 def _signature(sealed: tf.Tensor, among: int) -> Hashable:

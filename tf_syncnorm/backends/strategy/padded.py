@@ -5,6 +5,9 @@ There, all messages go one after the other under one instance key. TensorFlow ti
 length, so each is padded to a common one. Workers that have reached different layers then still
 meet, and fail the check of their headers.
 
+A longer message, as of a layer with more than 2,700 channels, gets another length,
+and so another key. If workers differ at such a layer, they wait, and the watchdog names it.
+
   | message, with its header | zeros | proposal of its length (2) | proposal of a key (3) |
 """
 
@@ -74,10 +77,11 @@ class InnerSum:
 
     def _send(self, sealed: tf.Tensor, new_key: tf.Tensor, record: Any, token: Any) -> tf.Tensor:
         with tf.device("CPU:0"):
-            last, kept = key_records.read(record)
+            previous_new, kept = key_records.read(record)
             new = tf.cast(new_key, tf.float64)
             with tf.control_dependencies([key_records.write(record, new, 0 * kept)]):
-                key = tf.cast(tf.where(last == new, kept, new), tf.int32)
+                # If the record already has this call's new key, an earlier message has used it.
+                key = tf.cast(tf.where(previous_new == new, kept, new), tf.int32)
         send = functools.partial(private_collectives.all_sum, self._context, key=key, token=token)
         total, agreed = _send_padded(
             send, sealed, self._padded_length, kept, self._context.num_replicas_in_sync

@@ -41,7 +41,7 @@ def available(context: Any) -> bool:
 def kept_key(context: Any) -> tf.Tensor:
     """A key that is drawn at a function's first call, and used again at the later ones.
 
-    TensorFlow keeps a record of every key for ever, so a new one at each step would leak. Within
+    TensorFlow keeps an entry for every key for ever, so a new one at each step would leak. Within
     one process, a key is free again once the function's call has ended, however it ended, and the
     replicas need no agreement. Calls on two threads could overlap, so each thread draws its own.
     """
@@ -76,6 +76,7 @@ class KeyRun:
 
     @property
     def is_unbroken(self) -> bool:
+        """Whether nothing else has drawn a key since this run began."""
         return drawn_so_far() == self._drawn
 
     def take(self, shift: tf.Tensor | None = None) -> tf.Tensor:

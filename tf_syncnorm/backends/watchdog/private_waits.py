@@ -4,6 +4,7 @@ A program may go for hours without a message, as when it evaluates or prepares d
 counts only the time that a thread spends inside one and the same blocking call.
 """
 
+import sys
 import traceback
 from collections.abc import Hashable
 from types import FrameType
@@ -42,6 +43,7 @@ def _blocking_call(top: FrameType) -> FrameType | None:
     It need not be at the top: in an eager step, a backend such as mpi4py waits in the user's own
     Python code, which that call has entered.
     """
+    # TensorFlow names the Python function of an op after the op, here Horovod's and ours.
     if top.f_code.co_name.startswith(("horovod_", "sync_norm_exchange")):
         return top
     for frame, _ in traceback.walk_stack(top):
@@ -51,6 +53,13 @@ def _blocking_call(top: FrameType) -> FrameType | None:
         if name == "all_sum" and not module.startswith("tf_syncnorm."):
             return frame
     return None
+
+
+def check_horovod() -> None:
+    """Raises unless an eager all-reduce of Horovod's waits where `running_calls` looks for it."""
+    ops = getattr(sys.modules.get("horovod.tensorflow.mpi_ops"), "MPI_LIB", None)
+    if not hasattr(ops, "horovod_allreduce"):
+        raise private.Moved.of("horovod.tensorflow.mpi_ops:MPI_LIB.horovod_allreduce")
 
 
 def abort_collectives(message: str) -> None:

@@ -92,8 +92,8 @@ def backward_apply(norm: Norm, plan: Plan, upstream: Upstream, reply: Reply) -> 
 def _probed(norm: Norm, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
     """`outputs`, each followed by a probe if grappler may move this model to channels first.
 
-    A probe is a `BiasAdd` that makes grappler convert the ops after it too. `src/layout.h` explains
-    that, and removes the probes before the graph runs.
+    A probe is a `BiasAdd` that makes grappler convert the ops after it too. `src/layout_pass.h`
+    explains that, and removes the probes before the graph runs.
     """
     x, rank = norm.maps[0], norm.maps[0].shape.rank
     if (

@@ -8,8 +8,14 @@ from tf_syncnorm._compat import KERAS_3, keras, names
 from tf_syncnorm._compat.optimizers import OPTIMIZERS
 
 # The callbacks that would write their files on every worker. Keras 2's others know of the chief.
-_CHECKPOINTS = ("BackupAndRestore", "ModelCheckpoint", "OrbaxCheckpoint") if KERAS_3 else ()
-CHECKPOINTS_EVERYWHERE = tuple(getattr(keras.callbacks, name, ()) for name in _CHECKPOINTS)
+CHECKPOINTS_EVERYWHERE: tuple[Any, ...] = ()
+if KERAS_3:
+    _ORBAX = getattr(keras.callbacks, "OrbaxCheckpoint", ())  # Only the newest versions have it.
+    CHECKPOINTS_EVERYWHERE = (
+        keras.callbacks.BackupAndRestore,
+        keras.callbacks.ModelCheckpoint,
+        _ORBAX,
+    )
 # With the attribute that holds the path.
 LOGS_EVERYWHERE = {keras.callbacks.CSVLogger: "filename"}
 if KERAS_3:

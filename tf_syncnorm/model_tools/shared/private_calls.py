@@ -57,7 +57,8 @@ def as_in_fit(call: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.tf_convert(call, autograph.control_status_ctx())
 
 
-@names.in_keras_3("layers.layer", "training")
+@names.in_keras_3("layers.layer", "CallContext", "training")
+@names.in_keras_3("layers.layer", "get_value", "set_value", since=11)
 @contextlib.contextmanager
 def own_training_flag(layer: Layer) -> Iterator[None]:
     """Keeps a `training` flag that is passed inside `layer` from reaching the layers after it.

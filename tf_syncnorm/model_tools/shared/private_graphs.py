@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras, names
-from tf_syncnorm._compat.models import Layer, _graph, is_stock
+from tf_syncnorm._compat.models import Layer, graph_holder, is_stock
 
 
 class Node(NamedTuple):
@@ -28,7 +28,7 @@ flatten, map_tensors = _nest.flatten, _nest.map_structure
 
 def nodes(model: Layer) -> list[Node]:
     """In the order in which the model runs them."""
-    by_depth = _graph(model)._nodes_by_depth
+    by_depth = graph_holder(model)._nodes_by_depth
     inner = (n for depth in sorted(by_depth, reverse=True) for n in by_depth[depth])
     return [_read(node) for node in inner if not node.is_input]
 
@@ -48,7 +48,7 @@ def _read(node: Any) -> Node:
 
 def ends(model: Layer) -> tuple[Any, Any]:
     """The model's inputs and outputs, nested as it was given them."""
-    graph = _graph(model)
+    graph = graph_holder(model)
     if KERAS_3:
         return graph._inputs_struct, graph._outputs_struct
     return graph._nested_inputs, graph._nested_outputs

@@ -14,6 +14,7 @@ _threads: list[int] = []
 _usual: list[property] = []
 
 
+@names.in_tensorflow("ops.parallel_for.control_flow_ops", "vectorized_map")
 @names.in_tensorflow("eager.polymorphic_function.polymorphic_function", "_run_functions_eagerly")
 @contextlib.contextmanager
 def inlined_functions() -> Iterator[None]:

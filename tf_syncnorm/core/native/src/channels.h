@@ -174,7 +174,9 @@ void finish_statistics(const Norm& norm, Index unit, Reducer threads) {
   all = threads.total(all);
   const Moments own = to_moments(all.count, all.pivot, all.sum, all.sum_squares);
   const float stack[] = {own.count, own.mean, own.residual, own.variance};
-  // Replicas have different pivots, so a message holds sums about 0. float64 can afford that.
+  // Replicas have different pivots, so a message holds sums about 0. The variance is then a
+  // difference, which loses twice the digits of mean / deviation. float64 has 9 more than float32,
+  // so that shows only above a ratio of about 30,000.
   all.move_to(0);
   const double sums[] = {all.count, all.sum, all.sum_squares};
   for (Index at = unit * norm.group_size + threads.rank; at < (unit + 1) * norm.group_size;

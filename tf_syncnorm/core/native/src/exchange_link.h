@@ -38,15 +38,14 @@ namespace syncnorm::exchange {
 //
 //   kWilling                        1 unless this replica has declined
 //   kSeated                         1 once it has opened the table
-//   kProcess, kDescriptor, kToken   the table's `Address` from the first replica, and 0 from the
-//   rest
+//   kProcess, kDescriptor, kToken   the table's `Address` from the first replica; 0 from the rest
 enum Offer { kWilling, kSeated, kProcess, kDescriptor, kToken, kOfferSize = kToken + 2 };
 
 enum Route { kUndecided, kDirect, kAllReduce };
 
 // How a message has ended. `report` in exchange_ops.h has the error for each.
 enum Outcome {
-  kWaiting,
+  kWaiting,  // It has not: it waits for a peer, or a part of it must be sent again.
   kAdded,
   kLengthsDiffer,  // The replicas are at different layers.
   kLeftBehind,     // Another replica has given this step up, and sends a later one's message.
@@ -62,7 +61,7 @@ enum Outcome {
 struct Settings {
   int rank, size;  // Among the replicas that share the table.
   int job_size;
-  bool steps_agree;  // Whether the engine makes all replicas begin the same steps.
+  bool steps_agree;  // Whether all must begin the same steps: true of workers, not of Horovod.
   // Seconds for which a peer's process may stand still, and for which a message may wait. 0 means
   // no limit.
   double frozen_limit, late_limit;
@@ -242,6 +241,11 @@ class Link {
     // two batches would be mixed. But the first has begun more steps since their last common
     // message. So the older step fails, and the newer one sends again until that replica has caught
     // up.
+    //
+    // Only traced steps are counted, and the counts need not always agree: Horovod lets a rank call
+    // a function that the others skip. There, they are compared only after a wait was interrupted.
+    // In an eager step, or if a Horovod rank fails between two messages, the header alone guards
+    // the pairing, as it does for the all-reduce.
     if (must_agree && least != most) return own.steps == most ? kWaiting : kLeftBehind;
     steps_ = 0, interrupted_ = false;
     if (!alike) return kLengthsDiffer;

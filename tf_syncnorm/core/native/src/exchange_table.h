@@ -75,8 +75,8 @@ class alignas(64) Table {
   static constexpr int kMostReplicas = (1 << 12) - 1;  // `Progress` counts them in 12 bits.
   static size_t bytes_for(int size) { return sizeof(Table) + size * sizeof(Seat); }
 
-  // All replicas of the job have agreed to send through their tables. It lies here, and not in each
-  // link, so that a replica which sat out during the agreement switches over with the rest.
+  // All replicas of the job have agreed to send through their tables. The first to read that
+  // in a total sets it for all. They have all sent that message by then, so none switches early.
   std::atomic<bool> in_use;
 
   Seat& seat(int rank) { return reinterpret_cast<Seat*>(this + 1)[rank]; }

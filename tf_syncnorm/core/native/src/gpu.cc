@@ -57,6 +57,8 @@ void choose_tiling(Step step, const Norm& norm, Map& map, int multiprocessors) {
   // nothing to do. So the tile is widened until the rows fill it. Down to a height of 16, each
   // thread should get its `rows_per_thread`. Below that, a column's threads read only short pieces
   // of memory, so the tile is widened further only if threads would otherwise have no row at all.
+  // No GPU has timed that limit of 16. At the end the tiles are made equally wide, so that none is
+  // nearly empty, even if a row of a tile then fills less than a cache line.
   Index width = packing == kVectorNHWC ? 8 : run < kLongRun ? 32 : 1;
   for (; width * channels_each < kThreads; width *= 2) {
     const Index height = kThreads / width;

@@ -25,7 +25,7 @@ namespace syncnorm {
 
 // A tree reduction in shared memory, for all columns of a block at once. It adds the `values` of
 // the `height` threads of each column, and leaves the sums with the thread in row 0. In each round,
-// the lower half of the remaining rows hands its values to the upper half. Every thread of the
+// the second half of the remaining rows hands its values to the first half. Every thread of the
 // block must call this, since it has barriers.
 template <int Threads, class T, int Count>
 void add_column(T (&values)[Count], int row, int column, int height, int width) {
@@ -110,13 +110,13 @@ class Column {
     first_channel_ = Index(block % tiles) * map.width * kChannels;
     height_ = kThreads / map.width;
     if (packing != kVectorNHWC && map.inner / kSize >= kLongRun) {
-      column_ = threadIdx.x / height_, row_ = threadIdx.x % height_;
+      column_ = threadIdx.x / height_, thread_row_ = threadIdx.x % height_;
     } else {
-      row_ = threadIdx.x / map.width, column_ = threadIdx.x % map.width;
+      thread_row_ = threadIdx.x / map.width, column_ = threadIdx.x % map.width;
     }
     // Unless `width` divides kThreads, some threads are left over. They must still reach the
     // barriers, so they are put in a row below the grid, where they load and add nothing.
-    if (column_ >= map.width) row_ = height_, column_ = 0;
+    if (column_ >= map.width) thread_row_ = height_, column_ = 0;
     channel_ = first_channel_ + column_ * kChannels;
   }
 
@@ -192,7 +192,7 @@ class Column {
   }
 
  private:
-  bool has_column() const { return row_ < height_ && channel_ < norm_.channels; }
+  bool has_column() const { return thread_row_ < height_ && channel_ < norm_.channels; }
 
   // Calls `use` on each of this thread's rows. It loads `InFlight` rows before it uses any (see
   // `Raw`), and calls `after_rows` after each such set. The backward steps load more tensors for a
@@ -208,7 +208,7 @@ class Column {
     const Index run = packing == kVectorNHWC ? 1 : map_.inner / kSize, rows = map_.outer * run;
     const Index stride = norm_.channels / kChannels * run;
     const Index first = segment_ * rows, end = first + least(rows, (chunk_ + 1) * map_.rows);
-    Index row = first + chunk_ * map_.rows + row_, within = row % run;
+    Index row = first + chunk_ * map_.rows + thread_row_, within = row % run;
     Index at = row / run * stride + channel_ / kChannels * run + within;
     const Index jump = height_ / run * stride + height_ % run, rest = height_ % run;
     while (row < end) {
@@ -318,8 +318,8 @@ class Column {
   // float64.
   template <class Partial, class Sums>
   void write_partials(Sums (&sums)[kChannels]) const {
-    add_column<kThreads>(sums, row_, column_, height_, map_.width);
-    if (row_ != 0 || !has_column()) return;
+    add_column<kThreads>(sums, thread_row_, column_, height_, map_.width);
+    if (thread_row_ != 0 || !has_column()) return;
     EACH(i, kChannels) {
       const Index at = segment_ * norm_.channels + channel_ + i;
       static_cast<Partial*>(norm_.partials)[at * norm_.chunks + map_.first_chunk + chunk_] =
@@ -330,7 +330,7 @@ class Column {
   const Norm& norm_;
   const Map& map_;
   Index segment_, chunk_, first_channel_, channel_;
-  int height_, row_, column_;
+  int height_, thread_row_, column_;
 };
 
 // There is a kernel for each step, type and packing: 4 * 3 * 3 of them. gpu.cc finds one by its

@@ -8,6 +8,12 @@
 //   kVectorNCHW   4 or 8 pixels of one channel   a channel       those pixels
 //   kScalar       one element                    a channel       a pixel
 //
+// The rows go on from one sample to the next. With channels first, a column is therefore not
+// contiguous: it takes the plane of its channel from each sample in turn.
+//
+//   memory      | sample 0: channel 0 | channel 1 | sample 1: channel 0 | channel 1 |
+//   column 0    | rows 0 to 48        |           | rows 49 to 97       |           |
+//
 // The table is cut into *tiles* of `width` columns and *chunks* of `rows` rows, and a block takes
 // one tile by one chunk. Its threads stand in a grid of `width` columns and `height` = kThreads /
 // `width` rows. Each thread keeps to its column, and walks down it in steps of `height`:
@@ -42,8 +48,8 @@ enum Packing { kScalar, kVectorNHWC, kVectorNCHW };
 
 // A warp's loads are coalesced only if neighbouring threads read neighbouring memory. With channels
 // last, a row is contiguous, so threads are numbered along the rows, as in the diagram. With
-// channels first, a column is contiguous for a *run* of `inner` elements. If a run has at least
-// this many packs (8 packs are a cache line of 128 bytes), threads are numbered down the columns
+// channels first, a column is contiguous for a *run*, one plane. If a run has at least
+// this many packs (8 packs of 16 bytes are a cache line), threads are numbered down the columns
 // instead.
 constexpr int kLongRun = 8;
 

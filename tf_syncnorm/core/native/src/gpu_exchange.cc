@@ -11,7 +11,8 @@
 //   - a GPU waits for an event before it is recorded: the hosts meet before `deliver`;
 //   - a later message overwrites a row that a GPU has yet to read: `TablePool`.
 //
-// The host never waits for a GPU, so it can go on queueing the step. No kernel spins on a flag
+// The host never waits for a message, so it can go on queueing the step. It reads one flag from
+// each GPU when the step ends (backends/direct/gpus.py). No kernel spins on a flag
 // either: one that did could deadlock with NCCL's kernels, or with a driver call that waits for the
 // whole device, as the lazy loading of a module does.
 #include "gpu_exchange.h"

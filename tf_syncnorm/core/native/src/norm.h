@@ -68,7 +68,8 @@ struct Norm {
   // `shared`: the statistics go to other replicas, so the forward message holds sums that an
   // all-reduce can add. Otherwise it is simply the moments, which the next step reads back.
   //
-  // `sealed`: the message goes to other processes, so it starts with a header.
+  // `sealed`: the message goes to replicas that could not compare their calls in Python, those of
+  // other processes. So it starts with a header.
   bool shared, sealed;
   // With `replicas_per_group`, a message has a row for each group of replicas, and this replica
   // fills only `own_row`. Where several layers share one message, this layer's part follows those
@@ -79,7 +80,7 @@ struct Norm {
   // The inputs of a step that applies: the all-reduce's result, and this replica's own message,
   // whose header says what the total's must be.
   const void *total, *sent;
-  // The total of the forward messages, from which a backward header takes its last two fields.
+  // The total of the forward messages, from which a backward header takes its call and checksum.
   const double* forward_total;
   Index forward_size;
   bool* matched;  // An output: whether the total's header was the expected one.

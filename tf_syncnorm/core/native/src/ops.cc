@@ -3,12 +3,12 @@
 // in the library of the op's device: cpu.cc or gpu.cc.
 //
 // This is the only source that is compiled with TensorFlow's headers, which are slow to parse. So
-// it also includes the ops of the two exchanges, and the graph pass of layout.h.
+// it also includes the ops of the two exchanges, and the graph pass of layout_pass.h.
 #include <atomic>
 
 #include "gpu_exchange_op.h"
 #include "host.h"
-#include "layout.h"
+#include "layout_pass.h"
 #include "team.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
