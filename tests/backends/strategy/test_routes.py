@@ -22,8 +22,7 @@ from tests.support.helpers import (
 )
 from tests.support.workers import checks, messages
 from tf_syncnorm._commands import clusters
-from tf_syncnorm.backends import strategy as backend
-from tf_syncnorm.backends.strategy import private_collectives
+from tf_syncnorm.backends.strategy import devices, private_collectives
 from tools.bench.timing import heap_mb
 
 pytestmark = [pytest.mark.once, pytest.mark.private]
@@ -139,7 +138,7 @@ def test_ordering_the_messages_leaves_second_derivatives_of_inner_graphs_right(f
 def test_xla_is_refused_on_logical_gpus_and_between_workers(monkeypatch, workers, parts, cause):
     strategy = tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"])
     layer = built(strategy)
-    monkeypatch.setattr(backend, "spans_processes", lambda _: workers)
+    monkeypatch.setattr(devices, "spans_processes", lambda _: workers)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a card"])
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: parts)
     compiled = tf.function(lambda: layer(tf.ones((2, 1)), training=True), jit_compile=True)

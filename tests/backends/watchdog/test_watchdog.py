@@ -22,6 +22,8 @@ def dog(monkeypatch):
     monkeypatch.setattr(sn.backends, "_factories", {})
     monkeypatch.setattr(watchdog, "PERIOD", 0.01)
     monkeypatch.setattr(watchdog, "PATIENCE", 0.1)
+    # An earlier test's step may have failed while its message was out, and left its flag up.
+    library.load().waiting[:] = [False] * library.SLOTS
     shared, own = watchdog.shared(), watchdog.Watchdog()
     own._slots, own._texts = shared._slots, shared._texts  # The flags are the process's.
     monkeypatch.setattr(watchdog, "shared", lambda: own)
