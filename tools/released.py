@@ -12,7 +12,7 @@ from tf_syncnorm._compat import KERAS_3, keras
 from tf_syncnorm._compat.stock import RENORM
 
 FOLDER = Path(__file__).parent.parent / "tests/released"
-RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0", "0.4.0"]
 # The folders that this Keras can open. It writes the last one itself.
 FORMATS = ["keras2"] if not KERAS_3 else ["keras3.8", "keras3"] if RENORM else ["keras3.8"]
 # A pickle names Keras's own modules, which differ between tf-keras and Keras 2.
