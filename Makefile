@@ -24,12 +24,13 @@ CUDA = $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),[and-cuda])
 PIP = $(@D)/bin/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-quick test-one test-oldest test-all lint bench soak soak-workers sweep hardware nccl
+.PHONY: help demo test test-slow test-quick test-one test-oldest test-all lint bench soak soak-workers sweep hardware nccl
 .SECONDARY:
 
 help:
 	@echo "make demo         train on digits with and without sync (ARGS='--images DIR')"
-	@echo "make test         all tests, on TensorFlow 2.22 with Keras 3 and with tf-keras"
+	@echo "make test         the tests on TensorFlow 2.22 with Keras 3, and some with tf-keras"
+	@echo "make test-slow    what 'make test' leaves out: the longest tests, and the rest on tf-keras"
 	@echo "make test-quick   the layers and ops, for the edit loop; needs no Horovod"
 	@echo "make test-one     one set-up, such as TF=2.19 KERAS=3 PYTEST='-k mask'"
 	@echo "make test-oldest  TensorFlow 2.15, without the tests that start processes"
@@ -48,8 +49,16 @@ help:
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(ARGS)
 
+# tf-keras is nearly the Keras 2 of TensorFlow 2.15, on which `test-oldest` runs the layers and the
+# tools. So `test` gives it only the files where the two differ, or that 2.15 cannot run.
+ON_TF_KERAS = backends/horovod/test_recipe.py compat project/test_released.py \
+    project/test_docs.py layers/test_tfmot.py layers/test_saving.py layers/test_export.py
 test:
-	$(MAKE) test-one KERAS=3
+	$(MAKE) test-one KERAS=3 SELECT="not slow"
+	$(MAKE) test-one KERAS=2 PYTEST="$(ON_TF_KERAS:%=tests/%) $(PYTEST)"
+
+test-slow:
+	$(MAKE) test-one KERAS=3 SELECT=slow
 	$(MAKE) test-one KERAS=2
 
 # The third process uses the time in which tests wait for a timeout.
@@ -83,7 +92,7 @@ test-tpu:
 	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=3 SELECT= PYTEST="-n 0 tests/backends/test_tpu.py $(PYTEST)"
 	$(MAKE) test-one TF=2.20 NEEDS=.test KERAS=2 SELECT="not once" PYTEST="-n 0 tests/backends/test_tpu.py $(PYTEST)"
 
-test-all: test test-tpu
+test-all: test test-slow test-tpu
 	$(MAKE) test-one TF=2.19
 	$(MAKE) test-one TF=2.15
 

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-oldest]
+        target: [lint, test, test-slow, test-oldest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

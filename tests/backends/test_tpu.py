@@ -330,6 +330,7 @@ def test_the_example_names_the_package_that_a_tpu_needs(monkeypatch):
         connect("local")
 
 
+@pytest.mark.slow
 @once
 def test_the_example_learns_in_the_simulator(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), "--simulate", "--epochs", "3"])

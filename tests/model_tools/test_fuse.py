@@ -497,6 +497,7 @@ def test_a_model_that_it_cannot_rebuild_is_refused(create, why):
         sn.fuse(create())
 
 
+@pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("create", "left"),

@@ -18,6 +18,7 @@ def demo(monkeypatch):
     return demo
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_synchronisation_rescues_one_image_a_replica(tmp_path):
     plot = tmp_path / "new" / "curves.png"

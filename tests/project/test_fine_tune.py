@@ -12,6 +12,7 @@ from tools import launch
 pytestmark = [pytest.mark.once, pytest.mark.newest]
 
 
+@pytest.mark.slow
 def test_it_checks_stops_resumes_recalibrates_and_exports(mirrored, monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(launch.ROOT / "examples")
     import fine_tune

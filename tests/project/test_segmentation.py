@@ -33,6 +33,7 @@ def folders(tmp_path):
     return images, masks
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_it_learns_from_folders_and_saves_a_model_that_predicts(example, folders, tmp_path):
     images, masks = folders

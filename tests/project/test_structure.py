@@ -58,6 +58,6 @@ def test_the_files_that_are_listed_as_slowest_exist():
 def test_the_tests_that_the_makefile_names_exist():
     """CI runs few of its targets."""
     makefile = (ROOT / "Makefile").read_text().replace("\\\n", " ")
-    (quick,) = re.findall(r"^QUICK = (.*)", makefile, re.MULTILINE)
-    names = [*quick.split(), *re.findall(r"\btests/([\w/]+\.py)", makefile)]
+    quick, legacy = re.findall(r"^(?:QUICK|ON_TF_KERAS) = (.*)", makefile, re.MULTILINE)
+    names = [*quick.split(), *legacy.split(), *re.findall(r"\btests/([\w/]+\.py)", makefile)]
     assert [name for name in names if not (TESTS / name).exists()] == []

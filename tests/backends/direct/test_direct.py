@@ -58,8 +58,9 @@ def stress(sources, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
-def test_a_million_turns_with_random_delays_have_no_race_and_no_wrong_total(tmp_path):
-    done = stress(shutil.copytree(SOURCES, tmp_path / "src"), 3, 1_000_000, 0)
+@pytest.mark.parametrize("turns", [250_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_turns_with_random_delays_have_no_race_and_no_wrong_total(tmp_path, turns):
+    done = stress(shutil.copytree(SOURCES, tmp_path / "src"), 3, turns, 0)
     assert done.returncode == 0, done.stderr
     slept, withdrawn = map(int, re.findall(r"\d+", done.stdout))
     assert slept > 100 and withdrawn > 100

@@ -46,6 +46,7 @@ def test_two_ranks_over_mpi(over_mpi, check):
     over_mpi.assert_passed(check, ranks=2)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_fit_example_trains_like_one_process(tmp_path):
     command = [*launch.HOROVODRUN, "--gloo", "-np", 2, launch.PYTHON, "examples/horovod_fit.py"]
@@ -63,6 +64,7 @@ def test_the_loop_example_trains_like_one_process_when_a_rank_runs_out_of_data(t
     assert_trains_like_one_process(command, 33, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_one_trace_serves_an_elastic_run_that_grows_and_loses_a_rank(tmp_path):
     output = launch.run(launch.PYTHON, "tests/support/workers/elastic_driver.py", tmp_path)

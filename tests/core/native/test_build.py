@@ -317,6 +317,7 @@ print(sorted({call.args[0].groups for call in native.call_args_list[-2:]}), mode
 """
 
 
+@pytest.mark.slow
 @pytest.mark.processes
 def test_the_first_training_call_builds_with_the_real_compiler_and_no_warning():
     output = run("env", "CXX=c++ -Wall -Wextra -Werror", PYTHON, "-c", FIRST_USE)

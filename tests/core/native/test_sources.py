@@ -16,12 +16,14 @@ from tools.launch import PYTHON, ROOT, run
 pytestmark = [pytest.mark.once, pytest.mark.newest, pytest.mark.processes]
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
-CAPABILITIES = (70, 75, 80, 86, 89, 90)
 
 
-def test_nvrtc_compiles_every_kernel_without_a_warning():
+@pytest.mark.parametrize(
+    "capabilities", [(70, 90), pytest.param((75, 80, 86, 89), marks=pytest.mark.slow)]
+)
+def test_nvrtc_compiles_every_kernel_without_a_warning(capabilities):
     with ThreadPoolExecutor(2) as pool:
-        for image, warnings in pool.map(nvrtc.compile_kernels, CAPABILITIES):
+        for image, warnings in pool.map(nvrtc.compile_kernels, capabilities):
             # NVRTC remarks that it will drop 7.0, which is no fault of the source.
             assert not re.sub("nvrtc: warning: Architectures prior to .*", "", warnings)
             assert image.startswith(b"\x7fELF")
