@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.support.helpers import KERAS_3, PINS_TRAINING, keras, needs_renorm
+from tests.support.helpers import KERAS_3, PINS_TRAINING, keras, keras_3_before, needs_renorm
 from tests.support.others import Block, Named, Net
 from tests.support.random_graphs import SEEDS, SHAPE, Graphs, shuffle
 from tf_syncnorm._compat.models import descendants
@@ -299,6 +299,7 @@ def test_the_advised_conversion_lets_it_strip_a_block():
     stripped(sn.convert(model, "batch"))
 
 
+@pytest.mark.skipif(keras_3_before(9), reason="Its `Input` cannot be ragged.")
 def test_a_ragged_input_is_refused():
     with pytest.raises(ValueError, match="part: Its input is ragged"):
         sn.strip(graph(Sync(name="part"), (None, 4), ragged=True))

@@ -96,7 +96,7 @@ def test_an_optimizer_is_mended_wherever_the_step_finds_it(mirrored, place):
                 used = enclosed or self.tools.optimizers.get("net") or self.net.optimizer
                 weights = self.net.trainable_weights
                 used.apply(tape.gradient(loss, weights), weights)
-                return {}
+                return {"loss": loss}
 
         model = Trainer()
         held = {"net": optimizer} if place == "a plain object" else {}

@@ -118,7 +118,10 @@ class Copying:
             layers: list[Layer] = []
 
             def append(layer: Layer, x: Any, **_: Any) -> Any:
-                layers.append(layer)
+                # An older Keras 3 has a node for each cast of an input, which the new model will
+                # make again by itself.
+                if isinstance(layer, keras.layers.Layer):
+                    layers.append(layer)
                 return x
 
             for node in nodes:

@@ -18,6 +18,7 @@ from tf_syncnorm.model_tools.shared import private_graphs, rewiring, tree
 from tf_syncnorm.model_tools.shared.private_graphs import Node
 from tf_syncnorm.model_tools.strip import refusals
 from tf_syncnorm.model_tools.strip.copying import Apply, Copying, remade
+from tf_syncnorm.model_tools.strip.norms import passes_given_mask_on
 
 _layers = keras.layers
 _PLAIN = (_layers.Dense, _layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
@@ -65,7 +66,7 @@ class Folding(Copying):
         # The norm would have attached its `mask` argument to its output. Unless that is the mask
         # which the linear layer passes on anyway, we must attach it ourselves.
         given = node.kwargs.get("mask")
-        if given is None or given is attached_mask(before.outputs[0]):
+        if given is None or given is attached_mask(before.outputs[0]) or not passes_given_mask_on():
             return y
         return self.with_mask(apply, y, kwargs["mask"])
 

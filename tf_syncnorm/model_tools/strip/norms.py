@@ -1,10 +1,12 @@
 """The layers of Keras's that stand for one of our norm layers."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from tf_syncnorm._compat import KERAS_3, keras
+from tf_syncnorm._compat.masks import attached_mask
 from tf_syncnorm._compat.models import Layer, is_stock
 from tf_syncnorm._compat.stock import STATISTICS
 from tf_syncnorm.layers.epilogue import ACTIVATION_LAYERS, activation_of
@@ -27,6 +29,17 @@ def needs_float32(layer: Layer) -> bool:
     """
     half = layer.compute_dtype in ("float16", "bfloat16")
     return half and isinstance(layer, GroupNormalization) and not KERAS_3
+
+
+@functools.cache
+def passes_given_mask_on() -> bool:
+    """Whether a norm attaches its `mask` argument to its output, as the layers in its place must.
+
+    An older Keras 3 attaches only the mask of the input (keras/src/layers/layer.py, `__call__`).
+    """
+    x, mask = keras.Input((1, 1), name="x"), keras.Input((1,), dtype="bool", name="mask")
+    probe = keras.layers.BatchNormalization(name="probe")
+    return attached_mask(probe(x, mask=mask)) is not None
 
 
 def stock_layer(layer: Layer, name: str) -> Layer:

@@ -182,9 +182,9 @@ class Unwrapping(Copying):
             name = self.fresh(f"{layer.name}_add")
             return apply(keras.layers.Add(name=name, dtype=layer.dtype_policy.name), [y, shortcut])
         y += shortcut if shortcut.dtype == y.dtype else keras.ops.cast(shortcut, y.dtype)
-        if masked:
-            return self.with_mask(apply, y, attached_mask(x) if mask is None else mask)
-        return y
+        if mask is None or not norms.passes_given_mask_on():
+            mask = attached_mask(x)
+        return y if mask is None else self.with_mask(apply, y, mask)
 
     def _may_have_mask(self, inputs: Any, mask: Any = None) -> bool:
         return lists.has_mask(mask) or any(
