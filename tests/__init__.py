@@ -9,6 +9,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if not os.environ.get("TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# ONNX Runtime uploads telemetry by default (its Privacy.md), and no test may leave this machine.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # XLA's own passes all run, but it generates cheaper machine code: on tensors this small, that
 # takes longer than running it. The examples run without these flags.
 os.environ.setdefault(
