@@ -39,7 +39,9 @@ class Distributed:
 
     def _allreduce(self: Any, grads: Sequence[Any], variables: Any) -> tuple[list[Any], Any]:
         variables = None if variables is None else list(variables)
-        known = self._trainable_variables if variables is None else variables
+        # In Keras 3.8, a `LossScaleOptimizer` leaves the list of variables to the one inside it.
+        built_for = getattr(self, "inner_optimizer", self)._trainable_variables
+        known = built_for if variables is None else variables
         grads, sources = list(grads), list(map(tf_variable, known))
         if not grads:
             return grads, variables
