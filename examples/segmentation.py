@@ -206,6 +206,7 @@ def main() -> None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             # On one GPU, Keras 3 would otherwise compile the whole step for each image size.
             model.compile(optimizer(arguments.steps), loss, weighted_metrics=[], jit_compile=False)
+        sn.prepare(model)  # Some versions of Keras would report a wrong loss on several replicas.
         model.fit(dataset, steps_per_epoch=arguments.steps, shuffle=False)
 
     some = dataset.take(min(25, arguments.steps))
