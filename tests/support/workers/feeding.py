@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_syncnorm as sn
-from tests.support.helpers import KERAS_3, keras
+from tests.support.helpers import KERAS_3, keras, keras_3_before
 from tests.support.workers import checks
 from tf_syncnorm.model_tools.shared.job import Job
 
@@ -114,7 +114,11 @@ def fit_sees_each_sample_once_or_refuses(world):
         run.fit(own)
     run.assert_sees_each_sample_once(own.repeat(), steps_per_epoch=10)
     own = world.strategy.distribute_datasets_from_function(lambda _: own.repeat())
-    run.assert_sees_each_sample_once(own, steps_per_epoch=5)
+    if keras_3_before(9):
+        with pytest.raises(ValueError, match="Unrecognized data type"):
+            run.fit(own, steps_per_epoch=5)
+    else:
+        run.assert_sees_each_sample_once(own, steps_per_epoch=5)
 
     unseeded, mixed = pairs().shuffle(COUNT).batch(8), np.random.permutation(IDS)
     run.assert_refuses("no seed", unseeded)

@@ -40,7 +40,8 @@ def fault(strategy: tf.distribute.Strategy, data: Any, argument: str) -> str | N
     return cause and (
         f"Each worker keeps its own part of `{argument}`, so all must read it in the same order, "
         f"or some samples are used twice and others never. But {cause}. Or give each worker "
-        "samples of its own, with `strategy.distribute_datasets_from_function`."
+        "samples of its own, with `strategy.distribute_datasets_from_function`, which `fit` takes "
+        "on Keras 2 and from Keras 3.9 on."
     )
 
 
