@@ -8,13 +8,13 @@ from tests.support.helpers import (
 layers = keras.layers
 
 
-def block(norm=sn.SyncBatchNormalization, seed=0, channels=2):
+def block(norm=sn.SyncBatchNormalization, seed=0, channels=2, activation="softsign"):
     def convolution(index):
         initializer = keras.initializers.HeNormal(seed=10 * seed + index)
         return layers.Conv2D(channels, 3, padding="same", kernel_initializer=initializer)
 
     inputs = keras.Input((4, 4, channels))
-    y = layers.Activation("softsign")(norm(momentum=0.5)(convolution(0)(inputs)))
+    y = layers.Activation(activation)(norm(momentum=0.5)(convolution(0)(inputs)))
     y = sn.GroupNormalization(1, activation="swish")(convolution(1)(y), shortcut=inputs)
     return keras.Model(inputs, y)
 

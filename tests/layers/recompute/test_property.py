@@ -48,7 +48,7 @@ def kinds(draw, compiled):
     found = [
         lambda: layers.Dense(4, draw.choice(["tanh", "swish", "softmax"])),
         lambda: norm(activation=draw.choice([None, "swish", "tanh"])),
-        lambda: norm(renorm=RENORM),
+        lambda: norm(renorm=True) if RENORM else norm(),
         lambda: sn.GroupNormalization(2, epsilon=0.1),
         lambda: stock_batch_norm(momentum=0.5, epsilon=0.1),
         Counting,

@@ -48,6 +48,8 @@ def assert_as_plain(program):
     """`program(wrap)` gives the same, whether `wrap` is `Recompute` or nothing. Returns that."""
     found = []
     for wrap in (sn.Recompute, lambda b: b):
+        if KERAS_3:  # Keras 3.8 would go on with its global generator, whatever the seed.
+            keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(0)
         found.append(program(wrap))
     assert_alike(*found)
@@ -128,7 +130,8 @@ def test_masks_pass_through():
 def test_several_inputs_and_outputs_one_block_inside_another_and_second_derivatives():
     def model(wrap):
         a, b = keras.Input((4, 4, 2)), keras.Input((4, 4, 2))
-        inner = keras.Model([a, b], [wrap(block())(layers.Multiply()([a, b])), layers.ReLU()(b)])
+        smooth = block(activation="tanh")  # On Keras 3.8, softsign has no second derivative.
+        inner = keras.Model([a, b], [wrap(smooth)(layers.Multiply()([a, b])), layers.ReLU()(b)])
         x = keras.Input((4, 4, 2))
         return keras.Model(x, wrap(inner)([x, layers.Rescaling(2.0)(x)])[0])
 
