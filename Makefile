@@ -33,7 +33,7 @@ help:
 	@echo "make test-slow    what 'make test' leaves out: the longest tests, and the rest on tf-keras"
 	@echo "make test-quick   the layers and ops, for the edit loop; needs no Horovod"
 	@echo "make test-one     one set-up, such as TF=2.19 KERAS=3 PYTEST='-k mask'"
-	@echo "make test-oldest  TensorFlow 2.15, without the tests that start processes"
+	@echo "make test-oldest  TensorFlow 2.15: the layers and convert, in one process"
 	@echo "make test-gpu     the oracle's cases and the property test, on this machine's first GPU"
 	@echo "make test-huge    tensors of more than 2^31 elements; needs 20 GB of memory"
 	@echo "make test-tpu     the simulated TPU on TensorFlow 2.20, the newest that a TPU can have"
@@ -49,10 +49,10 @@ help:
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(ARGS)
 
-# tf-keras is nearly the Keras 2 of TensorFlow 2.15, on which `test-oldest` runs the layers and the
-# tools. So `test` gives it only the files where the two differ, or that 2.15 cannot run.
+# tf-keras is nearly the Keras 2 of TensorFlow 2.15, on which `test-oldest` runs the layers and
+# `convert`. So `test` gives it only the files where the two differ, or that 2.15 cannot run.
 ON_TF_KERAS = backends/horovod/test_recipe.py compat project/test_released.py \
-    project/test_docs.py layers/test_tfmot.py layers/test_saving.py layers/test_export.py
+    layers/test_tfmot.py layers/test_saving.py layers/test_export.py model_tools/test_strip.py
 test:
 	$(MAKE) test-one KERAS=3 SELECT="not slow"
 	$(MAKE) test-one KERAS=2 PYTEST="$(ON_TF_KERAS:%=tests/%) $(PYTEST)"
@@ -73,9 +73,11 @@ test-quick:
 	$(MAKE) test-one NEEDS=.test SELECT="not processes$(if $(SELECT), and $(SELECT))" \
 	    PYTEST="-n 2 $(QUICK:%=tests/%) $(PYTEST)"
 
-# It needs no second build of Horovod.
+# It needs no second build of Horovod. Of the model tools it takes the one that differs most between
+# the generations of Keras. `test-slow` runs the others on tf-keras.
 test-oldest:
-	$(MAKE) test-one TF=2.15 NEEDS=.test SELECT="not newest and not processes and (private or not once)"
+	$(MAKE) test-one TF=2.15 NEEDS=.test PYTEST="-k 'convert or not model_tools' $(PYTEST)" \
+	    SELECT="not newest and not processes and not slow and (private or not once)"
 
 # TEST_ON_GPU is the memory, in MB, that the tests may take. With 24000, PYTEST='-m huge' fits.
 .PHONY: test-gpu test-huge

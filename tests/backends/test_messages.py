@@ -74,6 +74,7 @@ def reports(tmp_path_factory):
     "check",
     [f"{engine}/{name}" for engine in ENGINES for job in messages.jobs(engine) for name in job],
 )
+@pytest.mark.slow
 def test_between_processes(reports, check):
     reports.assert_passed(check, ranks=2)
 
@@ -81,6 +82,7 @@ def test_between_processes(reports, check):
 @pytest.mark.once
 @pytest.mark.processes
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_a_layer_that_is_left_waiting_names_itself(reports, engine):
     said = reports.read(f"{engine}/stall", 0)
     assert re.match(f"The backward message of 'boxes' has had no answer.*{messages.CURE}", said)
@@ -97,5 +99,6 @@ def test_a_mistyped_timeout_is_named(monkeypatch, value):
 
 @pytest.mark.once
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_timeout_ends_a_process_whose_backend_cannot_be_aborted(reports):
     assert reports.read("horovod/timed_out", 0) == 1

@@ -76,7 +76,8 @@ def each_case():
         marks = [] if case.name in both_generations else [once]
         yield pytest.param(case, id=f"{case.name}-2", marks=marks)
     for case in filter(depends_on_the_count, cases(8)):
-        yield pytest.param(case, id=f"{case.name}-8", marks=once)
+        slow = case.name != "groups_of_2_nan"
+        yield pytest.param(case, id=f"{case.name}-8", marks=[once, *[pytest.mark.slow] * slow])
 
 
 @pytest.mark.parametrize("case", list(each_case()))

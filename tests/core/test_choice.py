@@ -213,6 +213,7 @@ def test_higher_derivatives_in_float32(kind, way):
 
 @pytest.mark.once
 @pytest.mark.skipif(sys.platform != "linux", reason="It asks glibc.")
+@pytest.mark.slow
 def test_traces_with_new_shapes_leave_no_more_behind_than_the_stock_layers():
     def growth(layer):
         layer.build((None, None, 4))
@@ -242,6 +243,7 @@ for os.environ["TF_SYNCNORM_COMPILE"] in "10":
 
 @pytest.mark.once
 @pytest.mark.processes
+@pytest.mark.slow
 def test_it_trains_under_numpy_behaviour():
     assert "without its native ops" not in run(PYTHON, "-c", NUMPY_BEHAVIOUR)
 

@@ -36,6 +36,7 @@ def test_random_shapes_layouts_dtypes_and_masks(kernels, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_inputs_in_a_step_compiled_whole(seed):
     random_trial(seed).check(compiled)
 
@@ -59,6 +60,7 @@ def test_large_maps_give_right_values_and_the_same_bits_on_every_run(trial):
 
 
 @pytest.mark.parametrize("shape", [(1, 2**24 + 2**23, 1, 2), (1, 1, 2**23, 2)])
+@pytest.mark.slow
 def test_one_long_axis_does_not_drift(kernels, shape):
     x = np.random.default_rng(0).random(shape, "f4")
     channels = [x[..., index].ravel() for index in range(2)]

@@ -201,6 +201,7 @@ def test_fit_trains_under_check_numerics(kind):
     ("kind", "replicas", "jit_compile"),
     [("batch", 1, False), ("batch", 1, True), ("batch", 2, False), ("group", 1, False)],
 )
+@pytest.mark.slow
 def test_a_deleted_model_is_freed(mirrored, kind, replicas, jit_compile):
     def slopes(model):
         with tf.GradientTape() as tape:

@@ -21,10 +21,18 @@ from tests.support.helpers import stock_batch_norm
 from tf_syncnorm._commands.steps import COMPACT
 
 
-def each_case(*counts, only=None):
-    """Keras has no part in the number of replicas, so only 2 are tried on both generations."""
+def each_case(*counts, only=None, whole_on=None):
+    """Keras has no part in the number of replicas, so only 2 are tried on both generations.
+
+    The cases outside the compact set are `slow`, except on `whole_on` replicas.
+    """
+
+    def marks(case, n):
+        slow = case.name not in COMPACT and n != whole_on
+        return [pytest.mark.once] * (n != 2) + [pytest.mark.slow] * slow
+
     found = [
-        pytest.param(case, id=f"{case.name}-{n}", marks=[pytest.mark.once] * (n != 2))
+        pytest.param(case, id=f"{case.name}-{n}", marks=marks(case, n))
         for n in counts
         for case in cases(n)
         if only is None or case.name in only
@@ -42,7 +50,7 @@ def check(mirrored, case, wrap=lambda function: function, **options):
     return results
 
 
-@each_case(1, 2, 3, 4)
+@each_case(1, 2, 3, 4, whole_on=2)
 def test_eager_matches_the_oracle(mirrored, kernels, case):
     check(mirrored, case)
 
@@ -79,7 +87,7 @@ def test_the_all_reduce_route_matches_the_oracle_as_fit_traces_it(mirrored, as_o
 
 
 @pytest.mark.once
-@each_case(1)
+@each_case(1, whole_on=1)
 def test_a_step_compiled_whole_matches_the_oracle(case):
     layer = case.layer()
     case.check(0, tf.function(lambda *own: step(layer, *own), jit_compile=True)(*case.inputs(0)))

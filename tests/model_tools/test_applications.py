@@ -27,6 +27,7 @@ X[2:] /= 2
         pytest.param(hub_backbone, marks=[pytest.mark.once, pytest.mark.newest]),
     ],
 )
+@pytest.mark.slow
 def test_same_inference_and_shared_statistics(create, mirrored):
     strategy = mirrored(2)
     with strategy.scope():
@@ -48,6 +49,7 @@ def test_same_inference_and_shared_statistics(create, mirrored):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_resnet_50_has_its_published_cost():
     report = sn.profile(sn.convert(applications.ResNet50(weights=None)))
     assert report.parameters == 25_636_712

@@ -364,6 +364,7 @@ def test_converting_either_model_converts_both(changed, options):
 
 
 @pytest.mark.parametrize("to", ["batch", "frozen"])
+@pytest.mark.slow
 def test_a_compiled_fused_model_follows_a_conversion_of_the_original(mirrored, to):
     def network(x):
         return layers.GlobalAveragePooling2D()(Dense(1)(residual(Dense(4)(x))))

@@ -114,6 +114,7 @@ def another_user():
     return other
 
 
+@pytest.mark.slow
 def test_any_user_of_the_image_trains_with_the_native_ops_and_builds_nothing(folder):
     root, variables = build_image(folder)
     env = environment(root, variables)

@@ -97,7 +97,7 @@ def test_both_packages_hold_the_native_sources_and_every_patch_for_horovod(packa
         assert wanted <= {name.partition("/")[2] for name in source.getnames()}
 
 
-@pytest.mark.parametrize("kind", ["wheel", "source", "git"])
+@pytest.mark.parametrize("kind", ["wheel", "source", pytest.param("git", marks=pytest.mark.slow)])
 def test_each_kind_installs_whole_and_the_wheel_trains_on_two_replicas(
     packages, tensorflow_alone, tmp_path, monkeypatch, kind
 ):

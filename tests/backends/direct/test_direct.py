@@ -58,7 +58,7 @@ def stress(sources, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
-@pytest.mark.parametrize("turns", [250_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("turns", [100_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_turns_with_random_delays_have_no_race_and_no_wrong_total(tmp_path, turns):
     done = stress(shutil.copytree(SOURCES, tmp_path / "src"), 3, turns, 0)
     assert done.returncode == 0, done.stderr

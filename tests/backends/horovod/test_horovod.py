@@ -42,6 +42,7 @@ def test_gloo_ranks_end_cleanly(over_gloo):
 
 @pytest.mark.once
 @pytest.mark.parametrize("check", mpi.HOROVOD)
+@pytest.mark.slow
 def test_two_ranks_over_mpi(over_mpi, check):
     over_mpi.assert_passed(check, ranks=2)
 

@@ -40,6 +40,7 @@ def test_workers_end_cleanly(reports):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_example_trains_validates_and_saves_like_one_process(tmp_path):
     folder = tmp_path / "checkpoints"
     command = [launch.PYTHON, "examples/multi_worker.py", "--checkpoints", folder]

@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.once, pytest.mark.private]
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It asks glibc.")
 @pytest.mark.parametrize("leaky", [False, True])
+@pytest.mark.slow
 def test_the_heap_stays_flat(mirrored, as_on_gpus, monkeypatch, leaky):
     """TensorFlow's own keys show that this can see a leak."""
     if leaky:

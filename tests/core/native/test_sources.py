@@ -19,7 +19,7 @@ STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 
 @pytest.mark.parametrize(
-    "capabilities", [(70, 90), pytest.param((75, 80, 86, 89), marks=pytest.mark.slow)]
+    "capabilities", [(90,), pytest.param((70, 75, 80, 86, 89), marks=pytest.mark.slow)]
 )
 def test_nvrtc_compiles_every_kernel_without_a_warning(capabilities):
     with ThreadPoolExecutor(2) as pool:
