@@ -243,7 +243,7 @@ def test_a_function_hands_a_tape_around_it_only_the_blocks_inputs():
 @pytest.mark.newest
 @pytest.mark.once
 def test_xla_does_not_merge_the_two_runs():
-    """On the CPU, the XLA of TensorFlow 2.15 drops the barrier before it merges."""
+    """On the CPU, the XLA of TensorFlow 2.15 to 2.20 merges them in spite of the barrier."""
 
     def runs(wrap):
         model = wrap(Calling(lambda x: tf.tanh(tf.tanh(x @ tf.ones((2, 2))) @ tf.ones((2, 2)))))
