@@ -255,6 +255,9 @@ def in_fit_a_layer_takes_the_exchange_and_adds_no_wait():
     strategy, x, steps = tf.distribute.MirroredStrategy(), np.ones((4, 3, 8), "f4"), 2
     with tf.device("CPU:0"):
         batches = tf.data.Dataset.from_tensors((x, x)).repeat()
+    # Batches that are fetched ahead are waits too, and how many there are depends on timing.
+    no_prefetch = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+    batches = strategy.experimental_distribute_dataset(batches, no_prefetch)
 
     def counts(depth):
         with strategy.scope():
