@@ -76,8 +76,8 @@ def each_case():
         marks = [] if case.name in both_generations else [once]
         yield pytest.param(case, id=f"{case.name}-2", marks=marks)
     for case in filter(depends_on_the_count, cases(8)):
-        slow = case.name != "groups_of_2_nan"
-        yield pytest.param(case, id=f"{case.name}-8", marks=[once, *[pytest.mark.slow] * slow])
+        marks = [once] if case.name == "groups_of_2_nan" else [once, pytest.mark.slow]
+        yield pytest.param(case, id=f"{case.name}-8", marks=marks)
 
 
 @pytest.mark.parametrize("case", list(each_case()))
