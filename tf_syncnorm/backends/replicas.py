@@ -58,6 +58,7 @@ class SyncedReplicas(ReplicaSet):
     def __init__(self, caller: Caller, per_group: int | None, transport: Transport) -> None:
         self.caller, self.transport, self._call = caller, transport, next(_calls)
         self._forward_total: tf.Tensor | None = None
+        self._watch: headers.Watch | None = None  # That of the latest header.
         position = None
         # Under Horovod, to read the size adds an op to the step. Only groups need it.
         if per_group:
@@ -86,6 +87,7 @@ class SyncedReplicas(ReplicaSet):
         )
         cure = SAME_LOSSES if phase.order else f"Unless another replica is only slow: {SAME_CALLS}"
         text = f"{message_name(self.caller, phase)} {{state}}. {cure}"
+        self._watch = None if tracing.in_xla() else watchdog.shared().watch(text)
         # The first backward message repeats a part of the forward total, to show which call it
         # belongs to. Higher derivatives do not, because their graph may be unable to capture that
         # tensor.
@@ -93,12 +95,17 @@ class SyncedReplicas(ReplicaSet):
             headers.values(fingerprints, 0 if phase.order else self._call),
             forward=not phase.order,
             forward_total=self._forward_total if phase.order == 1 else None,
-            watch=None if tracing.in_xla() else watchdog.shared().watch(text),
+            watch=self._watch,
         )
 
     def all_sum(self, message: tf.Tensor, phase: Phase) -> tf.Tensor:
         def forward() -> list[tf.Tensor]:
-            total = self.transport.all_sum(message, phase)
+            try:
+                total = self.transport.all_sum(message, phase)
+            except BaseException:  # After Ctrl-C, too, a notebook goes on.
+                if self._watch:
+                    self._watch.fail()
+                raise
             if self.transport.remote and not phase.order:
                 self._forward_total = tf.stop_gradient(total)
             # `tf.vectorized_map` and saved graphs keep our ops but drop the gradient that we

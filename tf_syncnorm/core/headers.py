@@ -63,9 +63,9 @@ SEATED = OFFER.start + 1  # The field of the offer that counts who has opened th
 
 
 class Watch(Protocol):
-    """Tells the watchdog when a message leaves, and when its total arrives.
+    """Tells the watchdog when a message leaves, and when its total arrives or its sending fails.
 
-    The native ops do not call these methods. They set the watchdog's flag number `slot` themselves.
+    For the first two, the native ops set the watchdog's flag number `slot` themselves.
     """
 
     slot: int
@@ -73,6 +73,8 @@ class Watch(Protocol):
     def leave(self, sealed: tf.Tensor) -> None: ...
 
     def arrive(self, total: tf.Tensor) -> None: ...
+
+    def fail(self) -> None: ...
 
 
 class Header(NamedTuple):

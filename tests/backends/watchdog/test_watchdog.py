@@ -22,8 +22,8 @@ def dog(monkeypatch):
     monkeypatch.setattr(sn.backends, "_factories", {})
     monkeypatch.setattr(watchdog, "PERIOD", 0.01)
     monkeypatch.setattr(watchdog, "PATIENCE", 0.1)
-    # An earlier test's step may have failed while its message was out, and left its flag up.
-    library.load().waiting[:] = [False] * library.SLOTS
+    # An earlier test's traced step may have failed while its message was out, and left its flag up.
+    library.load().waiting[:] = [0] * library.SLOTS
     shared, own = watchdog.shared(), watchdog.Watchdog()
     own._slots, own._texts = shared._slots, shared._texts  # The flags are the process's.
     monkeypatch.setattr(watchdog, "shared", lambda: own)
@@ -77,6 +77,38 @@ def test_the_timeout_ends_an_eager_step_that_waits_in_the_users_backend(
     layer(x, training=True)
     assert status == [1]
     assert "timed out" in caplog.text and "'stalled' is waiting" in caplog.text
+
+
+def fail_a_step(name, wrap, error):
+    def all_sum(message):
+        raise error
+
+    def refused(message):
+        return tf.numpy_function(all_sum, [message], message.dtype)
+
+    Counting().all_sum = lambda t: all_sum(t) if tf.executing_eagerly() else refused(t)
+    layer = sn.SyncBatchNormalization(backend="counting", name=name)
+    layer.build((None, 1))
+    with pytest.raises((type(error), tf.errors.OpError)):
+        wrap(lambda x: step(layer, x, x))(tf.ones((2, 1)))
+
+
+@pytest.mark.parametrize("error", [OSError("The peer has gone."), KeyboardInterrupt()])
+def test_a_failed_eager_message_is_named_once_and_then_waits_no_more(dog, kernels, error, caplog):
+    name = f"failed_{kernels}_{type(error).__name__}"
+    dog._stop.set(), dog._thread.join()
+    fail_a_step(name, lambda function: function, error)
+    assert f"'{name}' never had an answer" in caplog.text
+    assert not [slot for slot in dog._look(into_table=True)[1] if name in dog._texts[slot]]
+
+
+def test_the_timeout_names_the_waiting_layer_and_not_that_of_a_failed_traced_step(dog, kernels):
+    dog._stop.set(), dog._thread.join()
+    dog._timeout = 1
+    for name in (f"over_{kernels}", f"newest_{kernels}"):
+        fail_a_step(name, tf.function, OSError("The peer has gone."))
+    for _ in range(2):  # The timeout comes many looks after the last move.
+        assert f"'{name}' is waiting" in dog._verdict(dog._look(into_table=True)[1])
 
 
 def test_it_runs_no_op_while_the_program_may_be_loading_an_op_library(dog, monkeypatch):

@@ -2,8 +2,8 @@
 
 A waiting step is inside TensorFlow, where Python cannot see it. So each message sets a flag on the
 host as it leaves, and clears it as it returns. The native ops do that in an array of theirs, and
-ordinary ops in a small table, or eagerly in a set. Nothing in the step waits for a flag. One thread
-reads them.
+ordinary ops in a small table, or eagerly in a dict. Nothing in the step waits for a flag. One
+thread reads them.
 
 TensorFlow can crash if one thread runs an op while another loads an op library, as importing
 KerasHub does. So the thread reads the table only while the program waits inside TensorFlow.
@@ -32,7 +32,7 @@ TIMEOUT = "TF_SYNCNORM_TIMEOUT"
 # In seconds: how long a message may wait before it is logged, how often the thread looks, and how
 # long an aborted step has to fail before the process is ended.
 PATIENCE, PERIOD, GRACE = 30.0, 1.0, 5.0
-_MOVED = 0  # The slot that every message sets, and the thread clears.
+_MOVED = 0  # Each message that moves writes its own slot's number here, and the thread clears it.
 
 logger = logging.getLogger("tf_syncnorm")
 
@@ -46,7 +46,8 @@ class Watchdog:
         self._slots: dict[str, int] = {}
         self._texts: dict[int, str] = {}
         self._told: set[int] = set()
-        self._raised_eagerly: set[int] = set()
+        self._eager_flags: dict[int, int] = {}
+        self._moved_last: set[int] = set()
         self._stop = threading.Event()
         self._handles: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
         with effects.outside_everything(), tf.device("CPU:0"):
@@ -67,14 +68,20 @@ class Watchdog:
 
     def flag(self, slot: int, waiting: bool, after: list[Any]) -> tf.Operation | None:
         """Notes, once `after` is computed, whether a message is waiting."""
+        flags = {_MOVED: slot, slot: int(waiting)}
         if tf.executing_eagerly():
-            self._raised_eagerly.update([_MOVED, slot])
-            if not waiting:
-                self._raised_eagerly.discard(slot)
+            self._eager_flags.update(flags)
             return None
         table = self._table_in_graph()
         with tf.control_dependencies(after):
-            return self._set(table, {_MOVED: 1, slot: int(waiting)})
+            return self._set(table, flags)
+
+    def give_up(self, slot: int) -> None:
+        """Lowers the flag of an eager message that has failed, and so will never return."""
+        self._eager_flags[slot] = 0
+        if native := library.if_loaded():
+            native.waiting[slot] = 0
+        self._tell([slot], "never had an answer")
 
     def _table_in_graph(self) -> tf.Tensor:
         """The table's handle, as an op of the current graph that finds it by its shared name.
@@ -93,19 +100,26 @@ class Watchdog:
             return tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=values)
 
     def _look(self, into_table: bool) -> tuple[bool, list[int]]:
-        """Whether a message has moved since the last look, and the slots of those that wait."""
-        raised = list(self._raised_eagerly)
-        self._raised_eagerly.discard(_MOVED)
+        """Whether a message has moved since the last look, and the slots of those that wait.
+
+        The one that moved last comes first. A traced step that fails leaves its flags up, and runs
+        no code of ours that could lower them, so the others may belong to a step that is over.
+        """
+        sources = [dict(self._eager_flags)]
+        self._eager_flags[_MOVED] = 0
         if into_table:
             with tf.device(self._table.device):
                 kinds = {"Tkeys": tf.int64, "Tvalues": tf.int64}
                 slots, flags = tf.raw_ops.LookupTableExportV2(table_handle=self._table, **kinds)
             self._set(self._table, {_MOVED: 0})
-            raised += slots.numpy()[flags.numpy() == 1].tolist()
+            sources.append(dict(zip(slots.numpy().tolist(), flags.numpy().tolist(), strict=True)))
         if native := library.if_loaded():
-            raised += [slot for slot, flag in enumerate(native.waiting) if flag]
-            native.waiting[_MOVED] = False
-        return _MOVED in raised, sorted(slot for slot in raised if slot in self._texts)
+            sources.append(dict(enumerate(native.waiting)))
+            native.waiting[_MOVED] = 0
+        moved = {own[_MOVED] for own in sources if own.get(_MOVED)}
+        self._moved_last = moved or self._moved_last
+        waiting = {slot for own in sources for slot in own if own[slot] and slot in self._texts}
+        return bool(moved), sorted(waiting, key=lambda slot: (slot not in self._moved_last, slot))
 
     def _watch(self) -> None:
         last_move, began, aborted = time.monotonic(), dict[Hashable, float](), False
@@ -160,6 +174,10 @@ class _Watch:
     def arrive(self, total: tf.Tensor) -> None:
         while self.left:
             effects.must_run(self.watchdog.flag(self.slot, False, [self.left.pop(), total]))
+
+    def fail(self) -> None:
+        if tf.executing_eagerly():
+            self.watchdog.give_up(self.slot)
 
 
 @functools.cache

@@ -38,7 +38,7 @@ class Library:
                 f"They do not load: {error}. Delete {self.files['ops.so'].parent}, and build them "
                 "on this machine. If it may not run programs from there, set XDG_CACHE_HOME."
             ) from error
-        self.waiting = (ctypes.c_bool * SLOTS).in_dll(self.functions, "syncnorm_waiting")
+        self.waiting = (ctypes.c_int * SLOTS).in_dll(self.functions, "syncnorm_waiting")
 
     def use(self, kind: str, file: Path) -> ctypes.CDLL:
         """Makes the ops call the kernels in `file` on each "CPU" or "GPU"."""

@@ -28,10 +28,10 @@ constexpr int kWatchdogSlots = 4096;
 //
 // Python cannot see where a running step waits, so the ops tell the watchdog (in backends/) through
 // `syncnorm_waiting`. Each message has a slot, which is set from the step that makes it until the
-// step that reads its total. Slot 0 is set by every such step, as a sign of progress.
+// step that reads its total. Every such step writes its slot's number to slot 0, as progress.
 extern "C" {
 __attribute__((visibility("default"))) syncnorm::RunStep* syncnorm_kernels[2];
-__attribute__((visibility("default"))) std::atomic<bool> syncnorm_waiting[kWatchdogSlots];
+__attribute__((visibility("default"))) std::atomic<int> syncnorm_waiting[kWatchdogSlots];
 }
 
 EXPORT bool syncnorm_has_avx2() {
@@ -154,8 +154,9 @@ class Call final : public Host {
       TF_RETURN_IF_ERROR(check(header.size() == kChecksumField + 1 && s_.shared, "a bad header."));
       for (int i = 0; i < kChecksumField; ++i) norm_.header[i] = header(i);
       norm_.sealed = true;
-      syncnorm_waiting[unsigned(header(kChecksumField)) % kWatchdogSlots] = bool(s_.message);
-      syncnorm_waiting[0] = true;
+      const int slot = unsigned(header(kChecksumField)) % kWatchdogSlots;
+      syncnorm_waiting[slot] = bool(s_.message);
+      syncnorm_waiting[0] = slot;
     }
     return Status();
   }
