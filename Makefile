@@ -59,7 +59,7 @@ test:
 
 test-slow:
 	$(MAKE) test-one KERAS=3 SELECT=slow
-	$(MAKE) test-one KERAS=2
+	$(MAKE) test-one KERAS=2 PYTEST="$(ON_TF_KERAS:%=--ignore=tests/%) $(PYTEST)"
 
 # The third process uses the time in which tests wait for a timeout.
 test-one: $(VENV)/$(NEEDS)
