@@ -23,8 +23,8 @@ from pathlib import Path
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 PATCHES = Path(__file__).with_name("horovod_patches")
-# Horovod uses these headers without including them, which fails from GCC 13 on. Its
-# hundreds of warnings would bury any error.
+# Horovod uses these headers without including them (as in horovod/common/response_cache.cc), which
+# fails from GCC 13 on. Its hundreds of warnings would bury any error.
 FLAGS = "-include cstdint -include stdexcept -include string -w"
 PASSED_ON = tuple(f"HOROVOD_{name}" for name in ("WITH", "GPU", "NCCL", "CUDA", "BUILD"))
 CAPABILITIES = "HOROVOD_BUILD_CUDA_CC_LIST"
@@ -79,7 +79,8 @@ def find_cuda(tensorflow: str) -> dict[str, str]:
             f"HOROVOD_CUDA_HOME to a CUDA {driver[1]} toolkit."
         )
     check_capabilities(nvcc)
-    # CMake looks for the toolkit around `nvcc`, and the one on the PATH may be only a wrapper.
+    # CMake looks for the toolkit around `nvcc` (`check_language(CUDA)` in Horovod's
+    # CMakeLists.txt), and the one on the PATH may be only a wrapper.
     real = re.search(r"_HERE_=(.*)/bin$", output(nvcc, "--dryrun", "-E", "any.cu"), flags=re.M)
     return {"HOROVOD_CUDA_HOME": real[1]} if real else {}
 
@@ -217,7 +218,8 @@ def build(wheels: Path, settings: dict[str, str]) -> None:
         shutil.copy(PATCHES / "keras3.py", source / "horovod/_keras")
         env = {
             "MAKEFLAGS": f"-j{os.cpu_count()}",
-            "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled Gloo without it
+            # CMake 4 refuses the version that third_party/gloo/CMakeLists.txt asks for.
+            "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
         }
         inherited = {k: v for k, v in os.environ.items() if k != "TF_USE_LEGACY_KERAS"}
         pip("wheel", *only_source, source, "-w", wheels, env=inherited | env | settings)
@@ -248,8 +250,9 @@ def install(wheel: Path) -> None:
     pip("install", "cloudpickle", "packaging", "psutil", "pyyaml")
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
-        # If Horovod does not load, `horovodrun` hides the reason, and says that Gloo was not built.
-        # So the import is tried here, where its error can be shown.
+        # If Horovod does not load, `horovodrun` hides the reason, and says that Gloo was not built
+        # (`_check_extension_lambda` in horovod/common/util.py). So the import is tried here, where
+        # its error can be shown.
         if (error := import_error("horovod.tensorflow.keras", folder)) is not None:
             sys.exit(
                 f"{error}\nHorovod is built but does not load, for the reason above. "

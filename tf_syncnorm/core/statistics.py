@@ -97,7 +97,8 @@ def rounded_once(value: tf.Tensor) -> tf.Tensor:
 
     A mean and its residual are right together only if the residual was computed from the very mean
     that is used later. XLA may fuse the computation of a value into each of its uses, and keep
-    extra digits in one but not in another. A selection in between stops that.
+    extra digits in one but not in another, as a fused multiply-add does (`CompilerTargetOptions` in
+    xla/service/cpu/cpu_compiler.cc always allows those). A selection in between stops that.
     """
     return kept(value, tf.math.is_finite(value))
 
