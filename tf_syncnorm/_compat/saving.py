@@ -4,8 +4,6 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -76,26 +74,9 @@ def _is_repeated_by_loader(layer: Any, trainable: Any) -> bool:
     return same and called_from("_revive_layer_or_model_from_config")
 
 
-@names.in_keras_2("engine.node", "_preserve_input_structure_in_config")
-def keep_lists_of_one(layer: Any) -> None:
-    """Keras 2 would call a loaded or cloned `layer` on `x`, where the model called it on `[x]`."""
-    layer._preserve_input_structure_in_config = True
-
-
 def layers(model: Any) -> list[Any]:
     """`model` and all layers inside it. Keras 2 also saves objects that are no layers."""
     return list(model._flatten_layers()) if isinstance(model, keras.layers.Layer) else []
-
-
-def being_copied() -> set[Any]:
-    """The models that Keras is cloning or writing in this thread. It does not tell their layers.
-
-    Each such call starts in a method of the model, or in a public function that takes `model`.
-    """
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    in_keras = (f for f in frames if f.f_globals.get("__name__", "").startswith(KERAS_SOURCE))
-    held = (frame.f_locals.get(name) for frame in in_keras for name in ("self", "model"))
-    return {model for model in held if isinstance(model, keras.Model)}
 
 
 @names.in_keras_3("saving.serialization_lib", "shared_objects/id_to_obj_map")

@@ -14,7 +14,7 @@ from tf_syncnorm._compat import KERAS_3, keras, models, saving
 from tf_syncnorm._compat.models import Layer
 from tf_syncnorm.layers import lists, modes, nesting
 from tf_syncnorm.layers.batch_norm import BatchNormalization
-from tf_syncnorm.layers.parallel import dispatch
+from tf_syncnorm.layers.parallel import dispatch, private_saving
 from tf_syncnorm.layers.recompute import Recompute
 from tf_syncnorm.layers.shards import LayerCall
 
@@ -80,7 +80,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
         super().__init__(**kwargs | {"autocast": False})
         self.layers = list(layers)
         self.supports_masking = True
-        saving.keep_lists_of_one(self)
+        private_saving.keep_lists_of_one(self)
         saving.before_older_formats(_check_whole)
         if not self.trainable:
             for layer in self.layers:
@@ -142,7 +142,7 @@ class Parallel(saving.KeepsFrozenLayers, keras.layers.Layer):
             nesting.serialize(self.layers[first]) if first == index else first
             for index, first in enumerate(firsts)
         ]
-        names = {name for model in saving.being_copied() for name in self._shared(model)}
+        names = {name for model in private_saving.being_copied() for name in self._shared(model)}
         shared = {"shared": sorted(names)} if names else {}
         return {**super().get_config(), "layers": layers, **shared}
 
