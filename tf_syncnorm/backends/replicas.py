@@ -102,9 +102,9 @@ class SyncedReplicas(ReplicaSet):
         def forward() -> list[tf.Tensor]:
             try:
                 total = self.transport.all_sum(message, phase)
-            except BaseException:  # After Ctrl-C, too, a notebook goes on.
+            except BaseException as error:  # After Ctrl-C, too, a notebook goes on.
                 if self._watch:
-                    self._watch.fail()
+                    self._watch.fail(error)
                 raise
             if self.transport.remote and not phase.order:
                 self._forward_total = tf.stop_gradient(total)

@@ -94,12 +94,15 @@ def fail_a_step(name, wrap, error):
 
 
 @pytest.mark.parametrize("error", [OSError("The peer has gone."), KeyboardInterrupt()])
-def test_a_failed_eager_message_is_named_once_and_then_waits_no_more(dog, kernels, error, caplog):
+def test_a_failed_eager_message_waits_no_more_and_can_be_named_again(dog, kernels, error, caplog):
     name = f"failed_{kernels}_{type(error).__name__}"
     dog._stop.set(), dog._thread.join()
     fail_a_step(name, lambda function: function, error)
-    assert f"'{name}' never had an answer" in caplog.text
-    assert not [slot for slot in dog._look(into_table=True)[1] if name in dog._texts[slot]]
+    assert (f"'{name}' never had an answer" in caplog.text) == isinstance(error, OSError)
+    (slot,) = [slot for slot, text in dog._texts.items() if name in text]
+    assert slot not in dog._look(into_table=True)[1]
+    dog._tell([slot], "hangs")
+    assert f"'{name}' hangs" in caplog.text
 
 
 def test_the_timeout_names_the_waiting_layer_and_not_that_of_a_failed_traced_step(dog, kernels):
@@ -109,6 +112,18 @@ def test_the_timeout_names_the_waiting_layer_and_not_that_of_a_failed_traced_ste
         fail_a_step(name, tf.function, OSError("The peer has gone."))
     for _ in range(2):  # The timeout comes many looks after the last move.
         assert f"'{name}' is waiting" in dog._verdict(dog._look(into_table=True)[1])
+
+
+def test_an_old_flag_in_the_table_does_not_hide_an_eager_message(dog, monkeypatch):
+    dog._stop.set(), dog._thread.join()
+    dog._timeout = 1
+    monkeypatch.setenv("TF_SYNCNORM_COMPILE", "0")
+    fail_a_step("in_the_table", tf.function, OSError("The peer has gone."))
+    dog.watch("The rerun {state}.").leave(tf.zeros(1))
+    dog._look(into_table=False)  # The table is read only from a call's second look on.
+    waiting = dog._look(into_table=True)[1]
+    assert any("in_the_table" in dog._texts[slot] for slot in waiting)
+    assert dog._verdict(waiting).endswith("The rerun is waiting.")
 
 
 def test_it_runs_no_op_while_the_program_may_be_loading_an_op_library(dog, monkeypatch):

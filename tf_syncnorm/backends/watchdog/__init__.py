@@ -47,7 +47,8 @@ class Watchdog:
         self._texts: dict[int, str] = {}
         self._told: set[int] = set()
         self._eager_flags: dict[int, int] = {}
-        self._moved_last: set[int] = set()
+        # The table is seldom read, so its news may be old, and it comes last.
+        self._moved_last = {"eager": _MOVED, "native": _MOVED, "table": _MOVED}
         self._stop = threading.Event()
         self._handles: weakref.WeakKeyDictionary[tf.Graph, str] = weakref.WeakKeyDictionary()
         with effects.outside_everything(), tf.device("CPU:0"):
@@ -76,12 +77,13 @@ class Watchdog:
         with tf.control_dependencies(after):
             return self._set(table, flags)
 
-    def give_up(self, slot: int) -> None:
+    def give_up(self, slot: int, error: BaseException) -> None:
         """Lowers the flag of an eager message that has failed, and so will never return."""
         self._eager_flags[slot] = 0
         if native := library.if_loaded():
             native.waiting[slot] = 0
-        self._tell([slot], "never had an answer")
+        if isinstance(error, Exception):  # Ctrl-C is no sign of a fault in the job.
+            logger.warning(self._texts[slot].replace("{state}", "never had an answer"))
 
     def _table_in_graph(self) -> tf.Tensor:
         """The table's handle, as an op of the current graph that finds it by its shared name.
@@ -102,24 +104,25 @@ class Watchdog:
     def _look(self, into_table: bool) -> tuple[bool, list[int]]:
         """Whether a message has moved since the last look, and the slots of those that wait.
 
-        The one that moved last comes first. A traced step that fails leaves its flags up, and runs
-        no code of ours that could lower them, so the others may belong to a step that is over.
+        A traced step that fails leaves its flags up, and runs no code of ours that could lower
+        them. So the message that moved last comes first, as the others may be from such a step.
         """
-        sources = [dict(self._eager_flags)]
+        sources = {"eager": dict(self._eager_flags)}
         self._eager_flags[_MOVED] = 0
+        if native := library.if_loaded():
+            sources["native"] = dict(enumerate(native.waiting))
+            native.waiting[_MOVED] = 0
         if into_table:
             with tf.device(self._table.device):
                 kinds = {"Tkeys": tf.int64, "Tvalues": tf.int64}
                 slots, flags = tf.raw_ops.LookupTableExportV2(table_handle=self._table, **kinds)
             self._set(self._table, {_MOVED: 0})
-            sources.append(dict(zip(slots.numpy().tolist(), flags.numpy().tolist(), strict=True)))
-        if native := library.if_loaded():
-            sources.append(dict(enumerate(native.waiting)))
-            native.waiting[_MOVED] = 0
-        moved = {own[_MOVED] for own in sources if own.get(_MOVED)}
-        self._moved_last = moved or self._moved_last
-        waiting = {slot for own in sources for slot in own if own[slot] and slot in self._texts}
-        return bool(moved), sorted(waiting, key=lambda slot: (slot not in self._moved_last, slot))
+            sources["table"] = dict(zip(slots.numpy(), flags.numpy(), strict=True))
+        moved = {name: own[_MOVED] for name, own in sources.items() if own.get(_MOVED)}
+        self._moved_last |= moved
+        raised = {slot for own in sources.values() for slot in own if own[slot]}
+        ordered = dict.fromkeys([*self._moved_last.values(), *sorted(raised)])
+        return bool(moved), [slot for slot in ordered if slot in raised and slot in self._texts]
 
     def _watch(self) -> None:
         last_move, began, aborted = time.monotonic(), dict[Hashable, float](), False
@@ -175,9 +178,9 @@ class _Watch:
         while self.left:
             effects.must_run(self.watchdog.flag(self.slot, False, [self.left.pop(), total]))
 
-    def fail(self) -> None:
+    def fail(self, error: BaseException) -> None:
         if tf.executing_eagerly():
-            self.watchdog.give_up(self.slot)
+            self.watchdog.give_up(self.slot, error)
 
 
 @functools.cache
