@@ -504,8 +504,9 @@ def test_a_model_that_it_cannot_rebuild_is_refused(create, why):
     ("create", "left"),
     [
         (applications.ResNet50, 0),
-        # Those of the 9 squeeze-and-excite blocks, which follow no norm.
-        (applications.MobileNetV3Small, 18),
+        # Those of the 9 squeeze-and-excite blocks, which follow no norm. Keras 2 also spells out
+        # each of the 18 hard swishes, with a ReLU on `x + 3`.
+        (applications.MobileNetV3Small, 18 if KERAS_3 else 36),
         # Dropout comes between the norm and each addition.
         (applications.EfficientNetB0, 9),
         pytest.param(hub_backbone, 0, marks=pytest.mark.newest),

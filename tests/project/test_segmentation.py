@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from tests.support.helpers import keras_3_before
+from tests.support.helpers import KERAS_3, keras_3_before
 from tools import launch
 
 pytestmark = pytest.mark.once
@@ -49,7 +49,7 @@ def test_it_learns_from_folders_and_saves_a_model_that_predicts(example, folders
 
     inputs, labels, real = example.pad(example.scenes.read(images, masks, 256)[:2])
     saved = tf.saved_model.load(str(tmp_path / "out/model"))
-    if keras_3_before(10):  # Its `export` turns a dictionary of inputs into a list.
+    if not KERAS_3 or keras_3_before(10):  # Its `export` turns a dictionary of inputs into a list.
         inputs = tf.nest.flatten(inputs)
     assert np.average(np.argmax(saved.serve(inputs), -1) == labels, weights=real) > 0.95
 
