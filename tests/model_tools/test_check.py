@@ -390,7 +390,8 @@ def test_the_advice_keeps_sync_only_where_it_is_needed(mirrored):
 @once
 @pytest.mark.parametrize("chosen", [[0], [1], [2], [0, 3], [1, 2], [1, 2, 3], [0, 1, 2, 3]])
 def test_a_pattern_converts_its_layers_and_no_others(chosen):
-    norms = [Stock(name=name) for name in ("bn", "bn", "bn_[1]", "bn_1")]
+    odd = "bn_[1]" if KERAS_3 else "bn.1"  # Keras 2 cannot call a layer with brackets in its name.
+    norms = [Stock(name=name) for name in ("bn", "bn", odd, "bn_1")]
     model = chain(norms[0], keras.Sequential(norms[1:3], name="block"), norms[3])
     follow(cures.convert_call(tree.layer_paths(model), [norms[i] for i in chosen]), model)
     assert [i for i, layer in enumerate(norms) if type(layer) is Sync] == chosen
@@ -515,7 +516,6 @@ def test_on_digits_sync_is_needed_at_1_image_a_replica_and_not_at_32(mirrored):
     assert saying("No layer needs sync", many)
 
 
-@once
 def test_bad_arguments_and_bad_data_are_named():
     with pytest.raises(TypeError, match="`model` must be"):
         check("model")
