@@ -125,7 +125,13 @@ def test_fit_on_images_of_changing_sizes_matches_the_stock_layer_on_one_device(m
     rng = np.random.default_rng(0)
     batches = [rng.normal(3, 2, (2, 2, *size, 2)).astype("f4") for size in [(3, 3), (5, 7), (4, 9)]]
     spec = (tf.TensorSpec((None, None, None, 2)),) * 2
-    data = tf.data.Dataset.from_generator(lambda: map(tuple, batches), output_signature=spec)
+
+    # On CPU replicas, TensorFlow 2.19 may overwrite an array that a generator yields, with any
+    # model, if it is aligned to 64 bytes. The second `fit` would then get other targets.
+    def copied():
+        return (tuple(batch.copy()) for batch in batches)
+
+    data = tf.data.Dataset.from_generator(copied, output_signature=spec)
     # At the end of data of unknown length, Keras 3.8 takes one more step, with any model.
     data = data.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
