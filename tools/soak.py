@@ -6,7 +6,11 @@ python -m tools.soak [--steps 10000]
 """
 
 import argparse
+import os
 import sys
+
+# Some replicas get an empty batch, on which oneDNN's convolutions give the wrong shape.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 
 import numpy as np
 import tensorflow as tf
