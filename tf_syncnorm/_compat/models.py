@@ -48,15 +48,17 @@ def set_own_trainable(layer: Layer, value: bool) -> None:
 
 def strategy_of(model: Layer) -> tf.distribute.Strategy:
     """The strategy that holds the model's weights, or else the current one."""
-    if KERAS_3:
-        weights = model.weights
-    else:
-        # Keras 2's `weights` raises for a Sequential that is not built (`_assert_weights_created`
-        # in tf_keras/src/engine/training.py), before a tool could tell the other processes.
-        layers = model, *descendants(model)
-        weights = [w for x in layers for w in (*x._trainable_weights, *x._non_trainable_weights)]
-    owners = map(owner_of, weights)
+    owners = map(owner_of, _weights_so_far(model))
     return next(filter(None, owners), tf.distribute.get_strategy())
+
+
+def _weights_so_far(layer: Layer) -> list[Any]:
+    try:
+        return list(layer.weights)
+    except ValueError:
+        # Keras 2 raises if it meets a Sequential that is not built (`_assert_weights_created` in
+        # tf_keras/src/engine/training.py). A tool must tell the other processes before it refuses.
+        return [weight for child in children(layer) for weight in _weights_so_far(child)]
 
 
 def built_shape(layer: Layer) -> tf.TensorShape:
