@@ -1,6 +1,9 @@
 """The thread that names a waiting layer. test_messages.py and test_faults.py run it in jobs."""
 
 import atexit
+import functools
+import itertools
+import sys
 import threading
 import time
 import types
@@ -17,19 +20,32 @@ from tf_syncnorm.core.native import library
 pytestmark = [pytest.mark.once, pytest.mark.private]
 
 
+def halt(dog):
+    dog._stop.set()
+    dog._thread.join()
+
+
+def retire_the_watchdog():
+    """The flags are the process's, and a look clears the sign of a move. So two watchdogs would
+    each miss what the other has seen, and a new one would inherit the flags of failed steps."""
+    old = watchdog.shared()
+    halt(old)
+    atexit.unregister(old._finish)
+    watchdog.shared.cache_clear()
+    library.load().waiting[:] = [0] * library.SLOTS
+    nothing = tf.zeros(0, tf.int64)
+    tf.raw_ops.LookupTableImportV2(table_handle=old._table, keys=nothing, values=nothing)
+
+
 @pytest.fixture
 def dog(monkeypatch):
+    """The only watchdog of this process, new, and quick to look and to speak."""
+    retire_the_watchdog()
     monkeypatch.setattr(sn.backends, "_factories", {})
     monkeypatch.setattr(watchdog, "PERIOD", 0.01)
     monkeypatch.setattr(watchdog, "PATIENCE", 0.1)
-    # An earlier test's traced step may have failed while its message was out, and left its flag up.
-    library.load().waiting[:] = [0] * library.SLOTS
-    shared, own = watchdog.shared(), watchdog.Watchdog()
-    own._slots, own._texts = shared._slots, shared._texts  # The flags are the process's.
-    monkeypatch.setattr(watchdog, "shared", lambda: own)
-    yield own
-    atexit.unregister(own._finish)
-    own._stop.set()
+    yield watchdog.shared()
+    retire_the_watchdog()
 
 
 @both_modes
@@ -60,7 +76,8 @@ def test_the_timeout_ends_an_eager_step_that_waits_in_the_users_backend(
         status.append(code), dog._stop.set(), ended.set()
 
     def stall(message):
-        ended.wait(10)
+        dog._timeout = 0.1
+        ended.wait(30)
         return message
 
     def all_sum(message):
@@ -73,6 +90,7 @@ def test_the_timeout_ends_an_eager_step_that_waits_in_the_users_backend(
     layer(x := tf.ones((2, 1)), training=True)
     dog._timeout = 0.1
     assert not ended.wait(0.4), "A program that waits for nothing has no time limit."
+    dog._timeout = 60  # Until the stall, since on a busy machine any op may take a while.
     backend.all_sum = (lambda t: through(stall, [t], t.dtype)) if through else all_sum
     layer(x, training=True)
     assert status == [1]
@@ -96,7 +114,7 @@ def fail_a_step(name, wrap, error):
 @pytest.mark.parametrize("error", [OSError("The peer has gone."), KeyboardInterrupt()])
 def test_a_failed_eager_message_waits_no_more_and_can_be_named_again(dog, kernels, error, caplog):
     name = f"failed_{kernels}_{type(error).__name__}"
-    dog._stop.set(), dog._thread.join()
+    halt(dog)
     fail_a_step(name, lambda function: function, error)
     assert (f"'{name}' never had an answer" in caplog.text) == isinstance(error, OSError)
     (slot,) = [slot for slot, text in dog._texts.items() if name in text]
@@ -106,7 +124,7 @@ def test_a_failed_eager_message_waits_no_more_and_can_be_named_again(dog, kernel
 
 
 def test_the_timeout_names_the_waiting_layer_and_not_that_of_a_failed_traced_step(dog, kernels):
-    dog._stop.set(), dog._thread.join()
+    halt(dog)
     dog._timeout = 1
     for name in (f"over_{kernels}", f"newest_{kernels}"):
         fail_a_step(name, tf.function, OSError("The peer has gone."))
@@ -115,7 +133,7 @@ def test_the_timeout_names_the_waiting_layer_and_not_that_of_a_failed_traced_ste
 
 
 def test_an_old_flag_in_the_table_does_not_hide_an_eager_message(dog, monkeypatch):
-    dog._stop.set(), dog._thread.join()
+    halt(dog)
     dog._timeout = 1
     monkeypatch.setenv("TF_SYNCNORM_COMPILE", "0")
     fail_a_step("in_the_table", tf.function, OSError("The peer has gone."))
@@ -124,6 +142,42 @@ def test_an_old_flag_in_the_table_does_not_hide_an_eager_message(dog, monkeypatc
     waiting = dog._look(into_table=True)[1]
     assert any("in_the_table" in dog._texts[slot] for slot in waiting)
     assert dog._verdict(waiting).endswith("The rerun is waiting.")
+
+
+def look_with_a_move(dog, move, at_line):
+    """Whether one look sees `move`, which happens before the line that it runs as number `at_line`.
+    None if the look runs fewer lines."""
+    lines, tracer = itertools.count(), sys.gettrace()
+
+    def on_line(frame, event, _):
+        if event == "line" and next(lines) == at_line:
+            move()
+        return on_line
+
+    sys.settrace(lambda frame, *_: on_line if frame.f_code is dog._look.__code__ else None)
+    try:
+        moved, _ = dog._look(into_table=True)
+    finally:
+        sys.settrace(tracer)
+    return moved if next(lines) > at_line else None
+
+
+@both_modes
+def test_a_message_that_moves_during_a_look_counts_as_progress(dog, kernels, wrap):
+    """A move that no look sees would bring the timeout upon a healthy step."""
+    halt(dog)
+    Counting()
+    layer = sn.SyncBatchNormalization(backend="counting")
+    layer.build((None, 1))
+    move = functools.partial(wrap(lambda x: step(layer, x, x)), tf.ones((2, 1)))
+    move()
+    assert dog._look(into_table=True)[0]
+    for line in itertools.count():
+        assert not dog._look(into_table=True)[0]
+        if (seen := look_with_a_move(dog, move, line)) is None:
+            break
+        assert dog._look(into_table=True)[0] or seen, f"Lost before line {line} of the look."
+    assert line > 5
 
 
 def test_it_runs_no_op_while_the_program_may_be_loading_an_op_library(dog, monkeypatch):
