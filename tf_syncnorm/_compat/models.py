@@ -56,9 +56,11 @@ def _weights_so_far(layer: Layer) -> list[Any]:
     try:
         return list(layer.weights)
     except ValueError:
-        # Keras 2 raises if it meets a Sequential that is not built (`_assert_weights_created` in
-        # tf_keras/src/engine/training.py). A tool must tell the other processes before it refuses.
-        return [weight for child in children(layer) for weight in _weights_so_far(child)]
+        # Keras 2 raises if a model, or one inside it, is not built (`_assert_weights_created` in
+        # tf_keras/src/engine/training.py). A tool needs the strategy to tell the other processes
+        # that it refuses such a model, or they would wait for it. Keras 2's layers extend
+        # `tf.Module`, whose search for variables does not ask what is built.
+        return list(tf.Module.variables.fget(layer))
 
 
 def built_shape(layer: Layer) -> tf.TensorShape:
