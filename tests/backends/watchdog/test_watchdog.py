@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import types
+from unittest import mock
 
 import pytest
 import tensorflow as tf
@@ -26,8 +27,11 @@ def halt(dog):
 
 
 def retire_the_watchdog():
-    """The flags are the process's, and a look clears the sign of a move. So two watchdogs would
-    each miss what the other has seen, and a new one would inherit the flags of failed steps."""
+    """Stops the process's watchdog, and lowers all flags.
+
+    All watchdogs of a process read the same flags, and a look erases the progress that it has seen.
+    So two at once would each miss some, and a new one would find the flags of failed steps.
+    """
     old = watchdog.shared()
     halt(old)
     atexit.unregister(old._finish)
@@ -145,8 +149,10 @@ def test_an_old_flag_in_the_table_does_not_hide_an_eager_message(dog, monkeypatc
 
 
 def look_with_a_move(dog, move, at_line):
-    """Whether one look sees `move`, which happens before the line that it runs as number `at_line`.
-    None if the look runs fewer lines."""
+    """Runs one look, and calls `move` after `at_line` of its lines.
+
+    Returns whether the look saw progress, or None if it ended before `move` was called.
+    """
     lines, tracer = itertools.count(), sys.gettrace()
 
     def on_line(frame, event, _):
@@ -184,9 +190,12 @@ def test_it_runs_no_op_while_the_program_may_be_loading_an_op_library(dog, monke
     """With an op, importing KerasHub after a training step would sometimes end the process."""
     Counting()
     tf.function(lambda x: sn.ops.moments(x, backend="counting"))(tf.ones((2, 1)))
-    time.sleep(0.1)
-    looks, ops = threading.Semaphore(0), []
+    looks = threading.Semaphore(0)
     monkeypatch.setattr(library, "if_loaded", looks.release)
-    monkeypatch.setattr(dog, "_set", lambda *own: ops.append(own))
+    # A look that began during the step may read the table. It is over when the next one begins.
+    assert all(looks.acquire(timeout=30) for _ in range(2))
+    for name in ("LookupTableExportV2", "LookupTableInsertV2"):
+        monkeypatch.setattr(tf.raw_ops, name, mock.Mock(wraps=getattr(tf.raw_ops, name)))
     assert all(looks.acquire(timeout=30) for _ in range(20))
-    assert not ops
+    tf.raw_ops.LookupTableExportV2.assert_not_called()
+    tf.raw_ops.LookupTableInsertV2.assert_not_called()

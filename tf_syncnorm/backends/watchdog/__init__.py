@@ -106,25 +106,26 @@ class Watchdog:
 
         A traced step that fails leaves its flags up, and runs no code of ours that could lower
         them. So the message that moved last comes first, as the others may be from such a step.
+
+        Messages also move while we look. So we clear `_MOVED` only where we have just seen it set.
+        Elsewhere that could erase a move unseen, and the timeout would end a healthy step.
         """
         sources = {"eager": dict(self._eager_flags)}
+        if sources["eager"].get(_MOVED):
+            self._eager_flags[_MOVED] = 0
         if native := library.if_loaded():
             sources["native"] = dict(enumerate(native.waiting))
+            if sources["native"][_MOVED]:
+                native.waiting[_MOVED] = 0
         if into_table:
             with tf.device(self._table.device):
                 kinds = {"Tkeys": tf.int64, "Tvalues": tf.int64}
                 slots, flags = tf.raw_ops.LookupTableExportV2(table_handle=self._table, **kinds)
             sources["table"] = dict(zip(slots.numpy(), flags.numpy(), strict=True))
+            if sources["table"].get(_MOVED):
+                self._set(self._table, {_MOVED: 0})
         moved = {name: own[_MOVED] for name, own in sources.items() if own.get(_MOVED)}
         self._moved_last |= moved
-        # Messages move while we look. To clear a store in which we saw no move could erase one that
-        # has come since, and the timeout would then end a healthy step.
-        if "eager" in moved:
-            self._eager_flags[_MOVED] = 0
-        if native and "native" in moved:
-            native.waiting[_MOVED] = 0
-        if "table" in moved:
-            self._set(self._table, {_MOVED: 0})
         raised = {slot for own in sources.values() for slot in own if own[slot]}
         ordered = dict.fromkeys([*self._moved_last.values(), *sorted(raised)])
         return bool(moved), [slot for slot in ordered if slot in raised and slot in self._texts]
